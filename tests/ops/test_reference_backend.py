@@ -1,0 +1,5 @@
+from tests.contract import Contract
+
+
+class TestReference(Contract):
+    backend = "reference"

@@ -1,0 +1,1 @@
+"""Descriptions of mHC variants and checkpoints."""

@@ -1,0 +1,55 @@
+"""transformers config classes for our checkpoints: MhcLlamaConfig and so on, one per backbone.
+
+On disk the model type is `mhc_<backbone>`, so that nothing runs the checkpoint as a plain model. In memory it is
+the backbone's own, because MLA detection, expert loading and the choice of tokenizer all key on it.
+"""
+
+from typing import Any
+
+import transformers
+from transformers import PreTrainedConfig
+
+from vllm_mhc.configs.backbones import ARCHITECTURES, BACKBONES, XING_MODEL_TYPE, Backbone
+from vllm_mhc.configs.layout import FORMAT_VERSION, VERSION_KEY, CheckpointError, MhcLayout
+
+
+class MhcConfig:
+    """What the config classes share."""
+
+    backbone: Backbone
+
+    def mhc_layout(self) -> MhcLayout:
+        """Read afresh on each call, since overrides change a config after it is built."""
+        return MhcLayout.from_config(vars(self))
+
+
+class _XingKeys(MhcConfig):
+    """Xing4.0 publishes DeepSeek-V4's keys, and fixes its other options in code."""
+
+    def mhc_layout(self) -> MhcLayout:
+        keys = dict(vars(self))
+        clamp = [keys.pop(f"mhc_h_res_clamp_{end}", None) for end in ("min", "max")]
+        if None in clamp:
+            raise CheckpointError("config.json: mhc_h_res_clamp_min and mhc_h_res_clamp_max must both be set")
+        fixed = {"hc_exit": "mean", "hc_pre_eps": 0, "hc_sinkhorn_start": "exp", "hc_transpose_res": False}
+        return MhcLayout.from_config({VERSION_KEY: FORMAT_VERSION, "hc_res_clamp": clamp, **fixed, **keys})
+
+
+def _config_class(name: str, model_type: str, backbone: Backbone, keys: type[MhcConfig]) -> type[PreTrainedConfig]:
+    base = getattr(transformers, f"{backbone.prefix}Config")
+
+    def __init__(self: Any, **kwargs: Any) -> None:
+        base.__init__(self, **kwargs)
+        self.model_type = backbone.model_type
+        self.architectures = self.architectures or [ARCHITECTURES[model_type]]
+
+    members = {"__init__": __init__, "__module__": __name__, "model_type": model_type, "backbone": backbone}
+    # Configs are pickled on their way to vLLM's workers, and pickle finds a class by its name in this module.
+    globals()[name] = config_class = type(name, (keys, base), members)
+    return config_class
+
+
+# By the model type on disk.
+CONFIG_CLASSES = {
+    b.mhc_model_type: _config_class(f"Mhc{b.prefix}Config", b.mhc_model_type, b, MhcConfig) for b in BACKBONES.values()
+} | {XING_MODEL_TYPE: _config_class("Xing4_0Config", XING_MODEL_TYPE, BACKBONES["deepseek_v3"], _XingKeys)}

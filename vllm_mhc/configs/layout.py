@@ -1,0 +1,148 @@
+"""The checkpoint format: which config keys describe mHC, and which tensors they call for."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from vllm_mhc.configs.spec import MAX_HIDDEN, MAX_STREAMS, MIN_STREAMS, MhcSpec
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT_VERSION = 1
+VERSION_KEY = "mhc_format_version"
+SITES = ("attn_hc", "ffn_hc")
+
+# Config key -> option of MhcSpec.
+_SPEC_KEYS = {
+    "hc_sinkhorn_iters": "num_iters",
+    "hc_eps": "hc_eps",
+    "hc_exit": "exit",
+    "hc_norm_eps": "norm_eps",
+    "hc_pre_eps": "pre_eps",
+    "hc_post_eps": "post_eps",
+    "hc_post_scale": "post_scale",
+    "hc_mix": "mix",
+    "hc_sinkhorn_start": "sinkhorn_start",
+    "hc_res_clamp": "res_clamp",
+    "hc_transpose_res": "transpose_res",
+}
+_REQUIRED_KEYS = (VERSION_KEY, "hc_mult", "hc_sinkhorn_iters", "hc_eps")
+_MHC_TENSOR = re.compile(r"(^|\.)(\w+_hc|hc_\w+)(\.|$)")
+
+
+class CheckpointError(ValueError):
+    """A checkpoint's config or tensors are not what the format calls for."""
+
+
+def is_mhc_tensor(name: str) -> bool:
+    """Also true of misspelt and foreign mHC names, so that they are refused and not ignored."""
+    return _MHC_TENSOR.search(name) is not None
+
+
+def _integer(config: Mapping[str, Any], key: str, low: int, high: int) -> int:
+    value = config.get(key)
+    if type(value) is not int or not low <= value <= high:
+        raise CheckpointError(f"config.json: {key} is {value!r}; expected an integer from {low} to {high}")
+    return value
+
+
+def _check_keys(config: Mapping[str, Any]) -> None:
+    for key in _REQUIRED_KEYS:
+        if key not in config:
+            raise CheckpointError(f"config.json: {key} is missing")
+    if type(version := config[VERSION_KEY]) is not int or version != FORMAT_VERSION:
+        raise CheckpointError(f"config.json: {VERSION_KEY} is {version!r}; this vllm-mhc reads {FORMAT_VERSION}")
+    known = {*_REQUIRED_KEYS, *_SPEC_KEYS}
+    for key in config:
+        if key.strip().lower().startswith(("hc_", "mhc_", "hc-")) and key not in known:
+            raise CheckpointError(f"config.json: {key!r} is not an mHC option; known are {', '.join(sorted(known))}")
+
+
+def _read_spec(config: Mapping[str, Any]) -> MhcSpec:
+    options: dict[str, Any] = {}
+    sources = [("rms_norm_eps", "norm_eps"), ("rms_norm_eps", "gain_eps"), *_SPEC_KEYS.items()]
+    for key, option in sources:
+        if key in config:
+            options[option] = config[key]
+            try:
+                MhcSpec(**{option: config[key]})  # one at a time, to name the key at fault
+            except ValueError as error:
+                raise CheckpointError(f"config.json: {str(error).replace(option, key, 1)}") from None
+    return MhcSpec(**options)
+
+
+@dataclass(frozen=True)
+class MhcLayout:
+    """The mHC part of one model."""
+
+    streams: int
+    hidden: int
+    layers: int
+    spec: MhcSpec
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> "MhcLayout":
+        _check_keys(config)
+        return cls(
+            streams=_integer(config, "hc_mult", MIN_STREAMS, MAX_STREAMS),
+            hidden=_integer(config, "hidden_size", 1, MAX_HIDDEN),
+            layers=_integer(config, "num_hidden_layers", 1, 10_000),
+            spec=_read_spec(config),
+        )
+
+    def config_keys(self) -> dict[str, Any]:
+        """What to add to the backbone's config, whose rms_norm_eps is `spec.h_in_eps`."""
+        written = {*self.spec.changes(), "num_iters", "hc_eps", "exit"} - {"norm_eps"}
+        if self.spec.norm_eps != self.spec.h_in_eps:
+            written.add("norm_eps")
+        options = {key: getattr(self.spec, option) for key, option in _SPEC_KEYS.items() if option in written}
+        return {VERSION_KEY: FORMAT_VERSION, "hc_mult": self.streams, **options}
+
+    def site_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The tensors of the hyper-connection before one attention or MLP block."""
+        rows = self.spec.num_logits(self.streams)
+        return {"fn": (rows, self.streams * self.hidden), "base": (rows,), "scale": (self.spec.num_scales,)}
+
+    def head_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"hc_fn": (self.streams, self.streams * self.hidden), "hc_base": (self.streams,), "hc_scale": (1,)}
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every mHC tensor of a checkpoint, by its full name."""
+        shapes = {
+            f"model.layers.{layer}.{site}.{name}": shape
+            for layer in range(self.layers)
+            for site in SITES
+            for name, shape in self.site_shapes().items()
+        }
+        if self.spec.exit == "head":
+            shapes |= {f"model.hc_head.{name}": shape for name, shape in self.head_shapes().items()}
+        return shapes
+
+
+class TensorAudit:
+    """Checks a checkpoint's mHC tensors one by one, as they are read."""
+
+    def __init__(self, layout: MhcLayout) -> None:
+        self._shapes = layout.tensor_shapes()
+        self._seen: set[str] = set()
+
+    def check(self, name: str, tensor: "Tensor") -> None:
+        if name not in self._shapes:
+            raise CheckpointError(f"unexpected mHC tensor {name}: config.json does not call for it")
+        if tuple(tensor.shape) != self._shapes[name]:
+            raise CheckpointError(
+                f"mHC tensor {name} has shape {tuple(tensor.shape)}; config.json calls for {self._shapes[name]}"
+            )
+        if not tensor.is_floating_point() or tensor.element_size() < 2:
+            raise CheckpointError(f"mHC tensor {name} has dtype {tensor.dtype}; it must not be quantised")
+        if not tensor.float().isfinite().all():
+            raise CheckpointError(f"mHC tensor {name} holds NaN or Inf")
+        self._seen.add(name)
+
+    def require(self, names: Iterable[str] | None = None) -> None:
+        """Raise unless these tensors, or by default all of them, have been checked."""
+        if missing := [name for name in (self._shapes if names is None else names) if name not in self._seen]:
+            more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
+            raise CheckpointError(f"the checkpoint lacks mHC tensors: {', '.join(missing[:3])}{more}")

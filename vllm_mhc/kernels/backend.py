@@ -1,0 +1,89 @@
+"""What a backend must provide."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from vllm_mhc.configs.spec import MhcSpec
+from vllm_mhc.kernels import reference
+from vllm_mhc.kernels.reference import Weights
+
+
+@dataclass(frozen=True)
+class Problem:
+    """All that the choice of a backend depends on. The number of tokens is not part of it."""
+
+    device: torch.device
+    dtype: torch.dtype
+    streams: int
+    hidden: int
+    spec: MhcSpec = field(default_factory=MhcSpec)
+    batch_invariant: bool = False
+
+    def __str__(self) -> str:
+        options = "".join(f", {name}={value}" for name, value in self.spec.changes().items())
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"{self.device}, {dtype}, n={self.streams}, D={self.hidden}{options}"
+
+
+class BackendError(RuntimeError):
+    """A backend is missing, refuses a problem or disagrees with the reference."""
+
+
+class Backend(ABC):
+    """The four operators, for one problem.
+
+    The constructor raises BackendError if the backend is missing or does not cover the problem, and compiles all
+    that it will ever need. The operators get validated, contiguous TND tensors with T >= 1 and a square h_res.
+    They return new, contiguous tensors, as `reference` defines them.
+    """
+
+    name: ClassVar[str]
+    tolerance: ClassVar[float] = 1e-3  # on the mixes, with unit-variance logits
+    norm_roundings: ClassVar[int] = 1  # how often a normalised h_in is rounded to the streams' dtype
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.spec = problem.spec
+
+    @property
+    def batch_invariant(self) -> bool:
+        """Whether a token's bits are the same in any batch."""
+        return False
+
+    def check_tokens(self) -> tuple[int, ...]:
+        """Batch sizes that, between them, reach every code path."""
+        return (1, 19)
+
+    @abstractmethod
+    def post(self, x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def pre(self, x: Tensor, w: Weights, pre_mix: Tensor | None) -> list[Tensor]: ...
+
+    @abstractmethod
+    def head(self, x: Tensor, w: Weights) -> Tensor: ...
+
+    def post_pre(
+        self, x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor, w: Weights, pre_mix: Tensor | None
+    ) -> list[Tensor]:
+        x_next = self.post(x, h_res, h_out, h_post)
+        return [x_next, *self.pre(x_next, w, pre_mix)]
+
+
+class ReferenceBackend(Backend):
+    """The last resort: unfused torch, on any device."""
+
+    name = "reference"
+
+    def post(self, x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> Tensor:
+        return reference.post(x, h_res, h_out, h_post)
+
+    def pre(self, x: Tensor, w: Weights, pre_mix: Tensor | None) -> list[Tensor]:
+        return reference.pre(x, w, self.spec, pre_mix)
+
+    def head(self, x: Tensor, w: Weights) -> Tensor:
+        return reference.head(x, w, self.spec)

@@ -1,0 +1,88 @@
+"""The specification: mHC in plain, differentiable torch, on any leading dimensions.
+
+Arithmetic is fp32, or fp64 when every argument is fp64. Results in the streams' dtype are rounded once.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_mhc.configs.spec import MhcSpec
+
+
+class Weights(NamedTuple):
+    phi: Tensor
+    alpha: Tensor
+    bias: Tensor
+    norm_weight: Tensor | None = None
+
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    with torch.autocast(a.device.type, enabled=False):
+        return a @ b.to(a.dtype)
+
+
+def _inv_rms(x: Tensor, eps: float) -> Tensor:
+    return torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+
+
+def project(x: Tensor, phi: Tensor, spec: MhcSpec) -> tuple[Tensor, Tensor]:
+    """The projection before the norm, and the norm's factor."""
+    flat = x.flatten(-2).to(phi.dtype)
+    return _matmul(flat, phi.T), _inv_rms(flat, spec.norm_eps)
+
+
+def pre_gate(m: Tensor, w: Weights, streams: int, spec: MhcSpec) -> Tensor:
+    return torch.sigmoid(w.alpha[0] * m[..., :streams] + w.bias[:streams]) + spec.h_pre_eps
+
+
+def sinkhorn_steps(m: Tensor, w: Weights, n: int, spec: MhcSpec) -> list[tuple[Tensor, Tensor]]:
+    """The divisors and the matrix after each row or column step."""
+    logits = (w.alpha[2] * m[..., 2 * n :] + w.bias[2 * n :]).unflatten(-1, (n, n))
+    if spec.res_clamp is not None:
+        logits = logits.clamp(*spec.res_clamp)
+    matrix = torch.exp(logits - logits.amax(-1, keepdim=True))
+    steps = []
+    for step in range(2 * spec.num_iters):
+        axis = -2 if step % 2 else -1
+        total = matrix.sum(axis, keepdim=True)
+        if step == 0 and spec.sinkhorn_start == "softmax":
+            matrix = matrix / total + spec.hc_eps
+        else:
+            matrix = matrix / (total + spec.hc_eps)
+        steps.append((total.squeeze(axis) + spec.hc_eps, matrix))
+    return steps
+
+
+def collapse(x: Tensor, h_pre: Tensor, norm_weight: Tensor | None, spec: MhcSpec) -> Tensor:
+    h_in = _matmul(h_pre.unsqueeze(-2), x).squeeze(-2)
+    if norm_weight is not None:
+        h_in = h_in * _inv_rms(h_in, spec.h_in_eps) * norm_weight
+    return h_in.to(x.dtype)
+
+
+def pre(x: Tensor, w: Weights, spec: MhcSpec, pre_mix: Tensor | None = None) -> list[Tensor]:
+    """h_in, h_post and h_res. With `spec.delayed_pre`, h_in is made with `pre_mix` and h_pre is appended."""
+    n = x.shape[-2]
+    m = torch.mul(*project(x, w.phi, spec))
+    h_pre = pre_gate(m, w, n, spec)
+    h_post = spec.post_scale * torch.sigmoid(w.alpha[1] * m[..., n : 2 * n] + w.bias[n : 2 * n]) + spec.post_eps
+    if spec.mix == "identity":
+        h_res = torch.diag_embed(torch.ones_like(h_post))
+    else:
+        h_res = sinkhorn_steps(m, w, n, spec)[-1][1]
+    if not spec.transpose_res:
+        h_res = h_res.mT.contiguous()  # `post` always transposes, so this cancels it
+    if pre_mix is None:
+        return [collapse(x, h_pre, w.norm_weight, spec), h_post, h_res]
+    return [collapse(x, pre_mix, w.norm_weight, spec), h_post, h_res, h_pre]
+
+
+def post(x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> Tensor:
+    return (_matmul(h_res.mT, x) + h_post.unsqueeze(-1) * h_out.unsqueeze(-2)).to(x.dtype)
+
+
+def head(x: Tensor, w: Weights, spec: MhcSpec) -> Tensor:
+    m = torch.mul(*project(x, w.phi, spec))
+    return collapse(x, pre_gate(m, w, x.shape[-2], spec), None, spec)
