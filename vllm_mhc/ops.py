@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from vllm_mhc.configs.spec import MhcSpec
+from vllm_mhc.errors import BackendError
 from vllm_mhc.kernels import library, reference
-from vllm_mhc.kernels.backend import BackendError
 from vllm_mhc.kernels.reference import Weights
 from vllm_mhc.kernels.selection import select
 from vllm_mhc.kernels.validation import Streams, check_sizes

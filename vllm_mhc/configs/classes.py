@@ -10,7 +10,8 @@ import transformers
 from transformers import PreTrainedConfig
 
 from vllm_mhc.configs.backbones import ARCHITECTURES, BACKBONES, XING_MODEL_TYPE, Backbone
-from vllm_mhc.configs.layout import FORMAT_VERSION, VERSION_KEY, CheckpointError, MhcLayout
+from vllm_mhc.configs.layout import FORMAT_VERSION, VERSION_KEY, MhcLayout
+from vllm_mhc.errors import CheckpointError
 
 
 class MhcConfig:

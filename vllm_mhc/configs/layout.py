@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from vllm_mhc.configs.spec import MAX_HIDDEN, MAX_STREAMS, MIN_STREAMS, MhcSpec
+from vllm_mhc.errors import CheckpointError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,10 +31,6 @@ _SPEC_KEYS = {
 }
 _REQUIRED_KEYS = (VERSION_KEY, "hc_mult", "hc_sinkhorn_iters", "hc_eps")
 _MHC_TENSOR = re.compile(r"(^|\.)(\w+_hc|hc_\w+)(\.|$)")
-
-
-class CheckpointError(ValueError):
-    """A checkpoint's config or tensors are not what the format calls for."""
 
 
 def is_mhc_tensor(name: str) -> bool:

@@ -29,10 +29,6 @@ class Problem:
         return f"{self.device}, {dtype}, n={self.streams}, D={self.hidden}{options}"
 
 
-class BackendError(RuntimeError):
-    """A backend is missing, refuses a problem or disagrees with the reference."""
-
-
 class Backend(ABC):
     """The four operators, for one problem.
 

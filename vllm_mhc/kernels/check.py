@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from vllm_mhc.errors import BackendError
 from vllm_mhc.kernels import reference
-from vllm_mhc.kernels.backend import Backend, BackendError, Problem
+from vllm_mhc.kernels.backend import Backend, Problem
 from vllm_mhc.kernels.reference import Weights
 
 

@@ -7,7 +7,8 @@ import torch
 
 from vllm_mhc import envs
 from vllm_mhc.configs.spec import MhcSpec
-from vllm_mhc.kernels.backend import Backend, BackendError, Problem, ReferenceBackend
+from vllm_mhc.errors import BackendError
+from vllm_mhc.kernels.backend import Backend, Problem, ReferenceBackend
 from vllm_mhc.kernels.check import verify
 from vllm_mhc.log import logger
 
