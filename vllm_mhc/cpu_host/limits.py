@@ -1,0 +1,78 @@
+"""What the host does not cover, refused before it can give a wrong answer or stop a running engine."""
+
+from __future__ import annotations
+
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+from packaging.version import Version
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
+
+TESTED_VLLM = ("0.35", "0.36")
+
+
+def refuse(features: dict[str, Any]) -> None:
+    """Raise if any of the named features is in use."""
+    if used := [name for name, is_used in features.items() if is_used]:
+        raise ValueError(f"The CPU host (VLLM_MHC_CPU_HOST=1) does not support {', '.join(used)}.")
+
+
+def check_vllm_version() -> None:
+    found = Version(version("vllm"))
+    untested = f"{found.major}.{found.minor}" not in TESTED_VLLM
+    refuse({f"vLLM {found}: it needs {' or '.join(TESTED_VLLM)}": untested})
+
+
+def check_config(config: VllmConfig) -> None:
+    cache_dtype = config.cache_config.cache_dtype
+    refuse(
+        {
+            "speculative decoding": config.speculative_config,
+            "KV cache transfer or offloading": config.kv_transfer_config or config.cache_config.kv_offloading_size,
+            "dual-batch overlap": config.parallel_config.enable_dbo,
+            f"--kv-cache-dtype {cache_dtype}": cache_dtype != "auto",
+        }
+    )
+    if model := config.model_config:
+        refuse(
+            {
+                "state-space or linear-attention layers": model.is_hybrid or model.is_attention_free,
+                "multimodal models": model.is_multimodal_model,
+                "sleep mode": model.enable_sleep_mode,
+            }
+        )
+        if model.quantization:
+            _check_compressed_tensors(model)
+
+
+def _check_compressed_tensors(model: ModelConfig) -> None:
+    quantization = model.hf_config.quantization_config
+    schemes = quantization["config_groups"].values()
+    formats = {scheme.get("format") or quantization["format"] for scheme in schemes}
+    refuse(
+        {
+            **{f"the {name} format of compressed-tensors": name != "pack-quantized" for name in formats},
+            "quantised activations": any(scheme.get("input_activations") for scheme in schemes),
+            "quantised mixture-of-experts models": model.is_moe,
+        }
+    )
+
+
+def check_request(params: Any) -> None:
+    """vLLM checks these sizes only in the worker, where an error stops the engine."""
+    from vllm import SamplingParams
+    from vllm.exceptions import VLLMValidationError
+    from vllm.v1.worker.cpu import logits_processors as sampler
+
+    if not isinstance(params, SamplingParams):
+        return
+    held_back = params.all_stop_token_ids if params.min_tokens else None
+    for name, tokens, limit in (
+        ("logit_bias", params.logit_bias, sampler.MAX_NUM_LOGIT_BIAS_TOKENS),
+        ("allowed_token_ids", params.allowed_token_ids, sampler.MAX_NUM_ALLOWED_TOKEN_IDS),
+        ("stop_token_ids", held_back, sampler.MAX_NUM_STOP_TOKEN_IDS),
+    ):
+        if tokens and len(tokens) > limit:
+            raise VLLMValidationError(f"{name} has {len(tokens)} tokens; the limit is {limit}.", parameter=name)

@@ -1,0 +1,64 @@
+"""vLLM's CPU worker, with torch code in place of the compiled kernels. Every patch to a worker is made here."""
+
+import os
+from functools import cache
+from typing import Any
+
+import torch
+from vllm.v1.worker.cpu_worker import CPUWorker  # patches torch for the imports below, so it comes first
+
+# isort: split
+from vllm import envs
+from vllm.model_executor.kernels import linear as linear_kernels
+from vllm.model_executor.layers import utils as gemm
+from vllm.model_executor.layers.fused_moe.oracle import unquantized as moe_oracle
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.platforms import PlatformEnum
+from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+from vllm.v1.worker.cpu import sampler
+
+from vllm_mhc.cpu_host import batch_ops, layers, sampling_ops
+from vllm_mhc.cpu_host.prompt_embeds import PromptEmbedsState
+
+
+class Worker(CPUWorker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        install_ops()
+        super().__init__(*args, **kwargs)
+
+    def init_device(self) -> None:
+        set_num_threads = torch.set_num_threads
+        super().init_device()
+        if envs.VLLM_CPU_OMP_THREADS_BIND != "nobind":
+            return
+        torch.set_num_threads = set_num_threads  # vLLM disables it, to protect bound threads
+        parallel = self.parallel_config
+        # Engines of a dense model each believe that they are the only one, but know of the API servers.
+        engines = max(parallel.data_parallel_size_local, parallel._api_process_count)
+        if (workers := parallel.local_world_size * engines) > 1 and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, torch.get_num_threads() // workers))
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        runner = self.model_runner
+        if self.model_config.enable_prompt_embeds and runner.is_first_pp_rank:
+            runner.model_state = PromptEmbedsState(self.vllm_config, runner.model, None, self.device)
+
+
+@cache
+def install_ops() -> None:
+    for op in (*batch_ops.OPS, *sampling_ops.OPS):
+        setattr(torch.ops._C, op.__name__, op)
+    torch.ops._C.init_cpu_memory_env = lambda numa_nodes: None
+    # vLLM's own choice would be Triton wherever that imports, and C++ on some processors.
+    sampler.apply_top_k_top_p = lambda logits, k, p, **_: apply_top_k_top_p_pytorch(logits, k, p, True)
+
+    gemm.check_cpu_sgl_kernel = lambda *_: False  # else weights are packed for C++ on processors with AMX
+    gemm.cpu_unquantized_gemm = lambda layer, x, weight, bias=None: layers.linear(x, weight, bias)
+    linear_kernels._POSSIBLE_KERNELS[PlatformEnum.CPU] = [layers.DequantizedLinear]
+
+    moe_oracle.backend_to_kernel_cls = lambda backend: [layers.Experts]
+    # As on a GPU, keep routing out of the compiled graph: its shapes depend on the data and on other ranks.
+    MoERunner._select_forward = lambda runner: (
+        torch.ops.vllm.moe_forward if runner._shared_experts is None else torch.ops.vllm.moe_forward_shared
+    )
