@@ -38,6 +38,11 @@ def is_mhc_tensor(name: str) -> bool:
     return _MHC_TENSOR.search(name) is not None
 
 
+def is_mhc_key(key: str) -> bool:
+    """The same for config keys."""
+    return key.strip().lower().startswith(("hc_", "mhc_", "hc-"))
+
+
 def _integer(config: Mapping[str, Any], key: str, low: int, high: int) -> int:
     value = config.get(key)
     if type(value) is not int or not low <= value <= high:
@@ -53,12 +58,12 @@ def _check_keys(config: Mapping[str, Any]) -> None:
         raise CheckpointError(f"config.json: {VERSION_KEY} is {version!r}; this vllm-mhc reads {FORMAT_VERSION}")
     known = {*_REQUIRED_KEYS, *_SPEC_KEYS}
     for key in config:
-        if key.strip().lower().startswith(("hc_", "mhc_", "hc-")) and key not in known:
+        if is_mhc_key(key) and key not in known:
             raise CheckpointError(f"config.json: {key!r} is not an mHC option; known are {', '.join(sorted(known))}")
 
 
 def _read_spec(config: Mapping[str, Any]) -> MhcSpec:
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"gain_eps": MhcSpec.norm_eps}  # every backbone's default rms_norm_eps
     sources = [("rms_norm_eps", "norm_eps"), ("rms_norm_eps", "gain_eps"), *_SPEC_KEYS.items()]
     for key, option in sources:
         if key in config:
@@ -88,6 +93,11 @@ class MhcLayout:
             layers=_integer(config, "num_hidden_layers", 1, 10_000),
             spec=_read_spec(config),
         )
+
+    def options(self) -> dict[str, Any]:
+        """The value in force for every optional config key."""
+        values = {**vars(self.spec), "pre_eps": self.spec.h_pre_eps}
+        return {key: values[option] for key, option in _SPEC_KEYS.items()}
 
     def config_keys(self) -> dict[str, Any]:
         """What to add to the backbone's config, whose rms_norm_eps is `spec.h_in_eps`."""
