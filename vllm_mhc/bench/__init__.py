@@ -1,0 +1,1 @@
+"""Check, then time, implementations of the operators side by side on any device."""
