@@ -69,11 +69,6 @@ def _base_spec(num_iters: int, hc_eps: float, norm_eps: float) -> MhcSpec:
     return MhcSpec(num_iters=num_iters, hc_eps=hc_eps, norm_eps=norm_eps)
 
 
-@torch.compiler.assume_constant_result
-def _traced_base_spec(num_iters: int, hc_eps: float, norm_eps: float) -> MhcSpec:
-    return _base_spec(num_iters, hc_eps, norm_eps)
-
-
 def _resolve(spec: MhcSpec | None, num_iters: int, hc_eps: float, norm_eps: float) -> MhcSpec:
     numbers = (num_iters, hc_eps, norm_eps)
     if spec is not None:
@@ -84,7 +79,7 @@ def _resolve(spec: MhcSpec | None, num_iters: int, hc_eps: float, norm_eps: floa
         from torch.fx.experimental.symbolic_shapes import guard_scalar
 
         # dynamic=True makes even these symbolic, but the kernels are specialised on them.
-        return _traced_base_spec(guard_scalar(num_iters), guard_scalar(hc_eps), guard_scalar(norm_eps))
+        return MhcSpec(num_iters=guard_scalar(num_iters), hc_eps=guard_scalar(hc_eps), norm_eps=guard_scalar(norm_eps))
     return _base_spec(*numbers)
 
 

@@ -1,6 +1,6 @@
 """The one description of an mHC variant. The defaults are DeepSeek-V4's maths."""
 
-import json
+import ast
 import math
 from dataclasses import dataclass, fields
 from functools import cache
@@ -65,7 +65,7 @@ class MhcSpec:
             self._set("pre_eps", None)
         if self.gain_eps == self.norm_eps:
             self._set("gain_eps", None)
-        self._set("_key", json.dumps(self.changes(), separators=(",", ":")))
+        self._set("_key", repr(self.changes()))
 
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
@@ -99,4 +99,4 @@ class MhcSpec:
     @staticmethod
     @cache
     def from_key(key: str) -> "MhcSpec":
-        return MhcSpec(**json.loads(key))
+        return MhcSpec(**ast.literal_eval(key))

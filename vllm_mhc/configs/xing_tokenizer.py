@@ -1,0 +1,20 @@
+"""Xing4.0's tokenizer, without the checkpoint's remote code."""
+
+from itertools import groupby
+
+from transformers.tokenization_utils_sentencepiece import SentencePieceBackend
+
+
+class Xing4_0Tokenizer(SentencePieceBackend):
+    """SentencePiece, run apart on each stretch of text between special tokens.
+
+    Left to itself, transformers would convert tokenizer.model to a fast tokenizer that gives other ids.
+    """
+
+    def __init__(self, vocab_file: str, add_bos_token: bool = False, add_eos_token: bool = False, **kwargs: object):
+        pattern = "_".join(end for end, add in (("bos", add_bos_token), ("eos", add_eos_token)) if add) or "none"
+        super().__init__(vocab_file=vocab_file, **{"special_tokens_pattern": pattern, **kwargs})
+
+    def convert_tokens_to_string(self, tokens: list[str]) -> str:
+        runs = groupby(tokens, key=self._added_tokens_encoder.__contains__)
+        return "".join("".join(run) if added else self.sp_model.decode(list(run)) for added, run in runs)

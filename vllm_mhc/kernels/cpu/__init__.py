@@ -1,0 +1,1 @@
+"""The CPU backend: one fused, vectorised and threaded Numba kernel."""

@@ -1,0 +1,84 @@
+"""From the projection to the gates and Sinkhorn's matrix, with one token in each vector lane."""
+
+from typing import Any
+
+from vllm_mhc.configs.spec import MAX_STREAMS
+from vllm_mhc.kernels.cpu.job import BLOCK_STRIDE
+from vllm_mhc.kernels.cpu.memory import advance, load, pointer_to, store
+from vllm_mhc.kernels.cpu.projection import padded_rows
+from vllm_mhc.kernels.cpu.simd import LANES, at_least, at_most, exp, fma, inline, jit, local_vectors, splat, sqrt
+
+_MAX_MATRIX = MAX_STREAMS * MAX_STREAMS
+
+
+@inline
+def _sum_chunks(job: Any, partials: Any, row: int) -> Any:
+    result = splat(0.0)
+    for chunk in range(job.chunks):
+        result = result + load(partials, (chunk * (padded_rows(job) + 1) + row) * BLOCK_STRIDE, None)
+    return result
+
+
+@inline
+def _normalise(n: Any, matrix: Any, line_stride: int, step: int, eps_below: Any, eps_after: Any) -> None:
+    """Each row or column becomes line / (sum + eps_below) + eps_after."""
+    for line in range(n.value):
+        divisor = matrix[line * line_stride]
+        for k in range(1, n.value):
+            divisor = divisor + matrix[line * line_stride + k * step]
+        factor = splat(1.0) / (divisor + eps_below)
+        for k in range(n.value):
+            matrix[line * line_stride + k * step] = fma(matrix[line * line_stride + k * step], factor, eps_after)
+
+
+@jit
+def _sinkhorn(job: Any, n: Any, mixes: Any) -> None:
+    matrix = local_vectors(_MAX_MATRIX)
+    for i in range(n.value):
+        peak = splat(job.clamp_low)
+        for k in range(i * n.value, (i + 1) * n.value):
+            matrix[k] = at_most(at_least(load(mixes, k * LANES, None), splat(job.clamp_low)), splat(job.clamp_high))
+            peak = at_least(peak, matrix[k])
+        for k in range(i * n.value, (i + 1) * n.value):
+            matrix[k] = exp(matrix[k] - peak)
+    eps, zero = splat(job.hc_eps), splat(0.0)
+    for iteration in range(job.num_iters):
+        is_softmax = iteration == 0 and job.softmax_start != 0
+        _normalise(n, matrix, n.value, 1, zero if is_softmax else eps, eps if is_softmax else zero)
+        _normalise(n, matrix, 1, n.value, eps, zero)
+    for k in range(n.value * n.value):
+        store(mixes, k * LANES, matrix[k])
+
+
+@jit
+def compute_mixes(job: Any, n: Any, partials: Any, mixes: Any) -> None:
+    """Write mixes[row, lane]: h_pre, then h_post and h_res as far as phi has rows for them."""
+    alpha, bias = pointer_to("float32", job.alpha), pointer_to("float32", job.bias)
+    mean_square = _sum_chunks(job, partials, padded_rows(job)) / splat(n.value * job.hidden)
+    inv_rms = splat(1.0) / sqrt(mean_square + splat(job.norm_eps))
+    for row in range(job.rows):
+        part = min(row // n.value, 2)
+        value = fma(_sum_chunks(job, partials, row) * inv_rms, splat(alpha[part]), splat(bias[row]))
+        if part < 2:
+            scale, eps = (splat(job.post_scale), splat(job.post_eps)) if part else (splat(1.0), splat(job.pre_eps))
+            value = scale / (splat(1.0) + exp(splat(0.0) - value)) + eps
+        store(mixes, row * LANES, value)
+    if job.rows > 2 * n.value:
+        _sinkhorn(job, n, advance(mixes, 2 * n.value * LANES))
+
+
+@jit
+def write_mixes(job: Any, n: Any, mixes: Any, token: int) -> None:
+    """Copy one token's lane, at `mixes`, to the results."""
+    h_pre, h_post = pointer_to("float32", job.h_pre), pointer_to("float32", job.next_h_post)
+    h_res = advance(pointer_to("float32", job.next_h_res), token * n.value * n.value)
+    for i in range(n.value):
+        if job.h_pre:
+            h_pre[token * n.value + i] = mixes[i * LANES]
+        h_post[token * n.value + i] = mixes[(n.value + i) * LANES]
+        for j in range(n.value):
+            if job.rows == 2 * n.value:
+                h_res[i * n.value + j] = 1.0 if i == j else 0.0
+            else:
+                source = i * n.value + j if job.transpose_res else j * n.value + i
+                h_res[i * n.value + j] = mixes[(2 * n.value + source) * LANES]

@@ -1,0 +1,175 @@
+"""Portable fp32 vectors for Numba, on LLVM's generic vector instructions.
+
+Numba's own vectoriser needs fast-math to touch a sum, and then picks the order itself. Spelling the vectors out
+fixes the order, so a token's bits cannot depend on its batch.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import config, njit, types
+from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
+from numba.core.typing.templates import AttributeTemplate
+from numba.extending import (
+    infer_getattr,
+    intrinsic,
+    lower_builtin,
+    lower_getattr,
+    models,
+    register_model,
+    type_callable,
+)
+
+FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+LANES = 16 if "+avx512f" in FEATURES else 8 if "+avx2" in FEATURES else 4
+REGISTERS = 32 if "+avx512f" in FEATURES or "+neon" in FEATURES else 16
+
+FLOAT, INT = ir.FloatType(), ir.IntType(32)
+FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT, LANES)
+
+jit = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+inline = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
+
+
+class Vector(types.Type):
+    """LANES floats."""
+
+
+class Fixed(types.Type):
+    """An integer that is part of its type, so that loops over `.value` unroll into registers."""
+
+    def __init__(self, value: int) -> None:
+        self.value = value
+        super().__init__(f"Fixed({value})")
+
+
+vector = Vector("vector")
+register_model(Vector)(lambda manager, numba_type: models.PrimitiveModel(manager, numba_type, FLOATS))
+register_model(Fixed)(models.OpaqueModel)
+
+
+@infer_getattr
+class _FixedAttributes(AttributeTemplate):
+    key = Fixed
+
+    def resolve_value(self, _number: Fixed) -> Any:
+        return types.int64
+
+
+lower_getattr(Fixed, "value")(lambda context, _builder, number, _: context.get_constant(types.int64, number.value))
+
+
+def emit(signature: Any, build: Callable[..., Any]) -> Any:
+    """An intrinsic's signature and code generator, from `build(builder, *arguments)`."""
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        result = build(builder, *arguments)
+        return context.get_dummy_value() if result is None else result
+
+    return signature, generate
+
+
+def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    function_type = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, function_type, name), arguments)
+
+
+def shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.VectorType(INT, len(lanes))(lanes))
+
+
+def broadcast(builder: Any, scalar: Any, lanes: int = LANES) -> Any:
+    single = builder.insert_element(ir.VectorType(scalar.type, 1)(None), scalar, INT(0))
+    return shuffle(builder, single, single, [0] * lanes)
+
+
+@intrinsic(prefer_literal=True)
+def fixed(_context: Any, value: Any) -> Any:
+    return emit(Fixed(value.literal_value)(value), lambda builder, _: None)
+
+
+@intrinsic(prefer_literal=True)
+def local_vectors(_context: Any, count: Any) -> Any:
+    """An array on the stack. LLVM keeps it in registers when every index is a constant."""
+    array = ir.ArrayType(FLOATS, count.literal_value)
+    signature = types.CPointer(vector)(count)
+    return emit(signature, lambda builder, _: builder.bitcast(cgutils.alloca_once(builder, array), FLOATS.as_pointer()))
+
+
+@intrinsic
+def splat(_context: Any, _value: Any) -> Any:
+    return emit(vector(types.float32), broadcast)
+
+
+@intrinsic
+def fma(_context: Any, a: Any, b: Any, c: Any) -> Any:
+    """a * b + c."""
+    return emit(vector(a, b, c), lambda builder, *abc: call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, *abc))
+
+
+@intrinsic
+def sqrt(_context: Any, value: Any) -> Any:
+    return emit(vector(value), lambda builder, v: call(builder, f"llvm.sqrt.v{LANES}f32", FLOATS, v))
+
+
+@intrinsic
+def at_least(_context: Any, value: Any, bound: Any) -> Any:
+    """NaN in `value` stays."""
+    return emit(vector(value, bound), lambda builder, v, b: builder.select(builder.fcmp_ordered("<", v, b), b, v))
+
+
+@intrinsic
+def at_most(_context: Any, value: Any, bound: Any) -> Any:
+    return emit(vector(value, bound), lambda builder, v, b: builder.select(builder.fcmp_ordered(">", v, b), b, v))
+
+
+@intrinsic
+def total(_context: Any, value: Any) -> Any:
+    """The sum of the lanes, in a fixed order."""
+
+    def build(builder: Any, v: Any) -> Any:
+        while half := v.type.count // 2:
+            low, high = (shuffle(builder, v, v, list(range(start, start + half))) for start in (0, half))
+            v = builder.fadd(low, high)
+        return builder.extract_element(v, INT(0))
+
+    return emit(types.float32(value), build)
+
+
+@intrinsic
+def _shift_into_exponent(_context: Any, value: Any) -> Any:
+    def build(builder: Any, v: Any) -> Any:
+        return builder.bitcast(builder.shl(builder.bitcast(v, INTS), INTS([23] * LANES)), FLOATS)
+
+    return emit(vector(value), build)
+
+
+def _define_operator(python_operator: Callable[..., Any], instruction: str) -> None:
+    type_callable(python_operator)(lambda _context: lambda a, b: vector if a == b == vector else None)
+    lower_builtin(python_operator, vector, vector)(
+        lambda _context, builder, _signature, operands: getattr(builder, instruction)(*operands)
+    )
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves the nearest integer, plus the exponent's bias, in the low bits
+
+
+@jit
+def exp(x: Any) -> Any:
+    """e**x = 2**k * e**r with |r| <= ln(2) / 2, where eight Taylor terms reach fp32's precision."""
+    x = at_most(at_least(x, splat(-87.0)), splat(88.0))
+    biased = fma(x, splat(1.4426950408889634), splat(_ROUNDER))
+    k = biased - splat(_ROUNDER)
+    r = fma(k, splat(2.1219444005469057e-4), fma(k, splat(-0.693359375), x))  # ln(2) in two parts
+    series = splat(1.0)
+    for term in range(7, 0, -1):
+        series = fma(series, r * splat(1.0 / term), splat(1.0))
+    return series * _shift_into_exponent(biased)
