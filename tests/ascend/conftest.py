@@ -1,0 +1,49 @@
+"""With a card, only test_on_npu.py is collected. With the vendors' wheels but no card, all the rest is."""
+
+from contextlib import ExitStack
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from tests.ascend.vendor_stand_ins import cann_stand_in, cpu_bodies
+from vllm_mhc import envs
+from vllm_mhc.kernels import selection
+from vllm_mhc.kernels.ascend import limits
+
+
+def pytest_ignore_collect(collection_path):
+    if not (find_spec("torch_npu") and find_spec("vllm_ascend")):
+        return True
+    import torch_npu  # noqa: F401
+
+    return (collection_path.name == "test_on_npu.py") != torch.npu.is_available() or None
+
+
+@pytest.fixture(autouse=True)
+def _fresh_choice():
+    selection.forget_choices()
+    yield
+    selection.forget_choices()
+
+
+@pytest.fixture(scope="session")
+def vendor_ops():
+    """The real mHC and RMSNorm ops of torch_npu and vllm-ascend take CPU tensors."""
+    with cpu_bodies():
+        yield
+
+
+@pytest.fixture
+def as_npu(vendor_ops, monkeypatch):
+    """`as_npu(chip, cann)` makes selection treat the CPU as that chip, with that release of CANN's ops or none."""
+    with ExitStack() as stack:
+
+        def pretend(chip="A2", cann=None):
+            monkeypatch.delenv(envs.BACKEND, raising=False)
+            monkeypatch.setitem(selection.PREFERENCE, "cpu", selection.PREFERENCE["npu"])
+            monkeypatch.setattr(limits, "chip_of", lambda _device: chip)
+            if cann is not None:
+                stack.enter_context(cann_stand_in(cann, chip))
+
+        yield pretend

@@ -1,0 +1,171 @@
+"""Stand-ins for the NPU kernels: CPU bodies behind the vendors' real ops, and a whole `cann_ops_transformer`.
+
+The arithmetic follows the vendors' documents and shares no code with vllm_mhc. It is as coarse as they allow:
+the projection truncates phi to HF32, and the norm rounds twice.
+"""
+
+import sys
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+NPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.PrivateUse1)
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+
+
+def require(condition, what):
+    if not condition:
+        raise RuntimeError(f"stand-in refuses: {what}")
+
+
+def require_fp32(tensor, *shape):
+    require(tensor.dtype == torch.float32 and tensor.shape == shape, f"{tensor.dtype} {tensor.shape}, not fp32 {shape}")
+
+
+def gates(x, phi, alpha, bias, hc_eps, norm_eps, pre_mix=None):
+    """h_in, h_post, the logits of h_res, and h_pre."""
+    *lead, n, hidden = x.shape
+    require(x.dtype in HALF_DTYPES, "dtype of x")
+    require_fp32(phi, n * n + 2 * n, n * hidden)
+    require_fp32(alpha, 3)
+    require_fp32(bias, n * n + 2 * n)
+    if pre_mix is not None:
+        require_fp32(pre_mix, *lead, n)
+    flat = x.flatten(-2).float()
+    hf32 = (phi.view(torch.int32) >> 13 << 13).view(torch.float32)
+    mixes = flat @ hf32.T / (flat.pow(2).mean(-1, keepdim=True) + norm_eps).sqrt()
+    sizes = [n, n, n * n]
+    pre, post, res = (a * m + b for a, m, b in zip(alpha, mixes.split(sizes, -1), bias.split(sizes), strict=True))
+    h_pre = pre.sigmoid() + hc_eps
+    h_in = ((h_pre if pre_mix is None else pre_mix)[..., None] * x).sum(-2)
+    return h_in.to(x.dtype), 2 * post.sigmoid(), res.unflatten(-1, (n, n)), h_pre
+
+
+def sinkhorn(logits, eps, iterations):
+    matrix = logits.softmax(-1) + eps
+    for axis in [-2] + [-1, -2] * (iterations - 1):
+        matrix = matrix / (matrix.sum(axis, keepdim=True) + eps)
+    return matrix
+
+
+def post(x, h_res, h_out, h_post):
+    *lead, n, hidden = x.shape
+    require(x.numel() > 0, "empty x")
+    require(h_out.dtype == x.dtype and h_out.shape == (*lead, hidden), "h_out")
+    require_fp32(h_res, *lead, n, n)
+    require_fp32(h_post, *lead, n)
+    mixed = torch.einsum("...ji,...jd->...id", h_res, x.float())
+    return (mixed + h_post[..., None] * h_out[..., None, :]).to(x.dtype).contiguous()
+
+
+def _hc_pre_v3(x, fn, scale, base, pre_mix=None, *, hc_mult=4, hc_sinkhorn_iters=20, norm_eps=1e-6, hc_eps=1e-6):
+    h_in, h_post, logits, h_pre = gates(x, fn, scale, base, hc_eps, norm_eps, pre_mix)
+    return h_in, h_post, sinkhorn(logits, hc_eps, hc_sinkhorn_iters), h_pre
+
+
+def _hc_pre_v2(x, fn, scale, base, hc_mult, iterations, norm_eps, hc_eps):
+    return _hc_pre_v3(x, fn, scale, base, hc_sinkhorn_iters=iterations, norm_eps=norm_eps, hc_eps=hc_eps)[:3]
+
+
+def _mhc_pre(x, phi, alpha, bias, *, norm_eps=1e-6, hc_eps=1e-6):
+    require(x.shape[-2] in (4, 6, 8) and x.shape[-1] % 16 == 0 and x.shape[-1] <= 16384, "n or D")
+    return gates(x, phi, alpha, bias, hc_eps, norm_eps)[:3]
+
+
+def _rms_norm(x, gamma, epsilon=1e-6):
+    require(gamma.dtype == x.dtype and x.dim() >= 2, "gamma")
+    inv_rms = (x.float().pow(2).mean(-1, keepdim=True) + epsilon).rsqrt()
+    return (x * inv_rms).to(x.dtype) * gamma, inv_rms
+
+
+# Each body, and how the op's real C++ ends when its argument checks have passed. None: they need a device first.
+BODIES = {
+    "_C_ascend::npu_hc_pre_v2": (_hc_pre_v2, "not in libopapi.so"),
+    "_C_ascend::npu_hc_pre_v3": (_hc_pre_v3, "not in libopapi.so"),
+    "_C_ascend::npu_hc_post": (lambda h_out, x, h_post, h_res: [post(x, h_res, h_out, h_post)], "not in libopapi.so"),
+    "npu::npu_mhc_pre": (_mhc_pre, "requires CANN >="),
+    "npu::npu_mhc_sinkhorn": (lambda x, *, eps=1e-6, num_iters=20: [sinkhorn(x, eps, num_iters)], None),
+    "npu::npu_mhc_post": (lambda *update: [post(*update)], None),
+    "npu::npu_rms_norm": (_rms_norm, None),
+}
+
+
+def _cpu_kernel(name):
+    """The real argument checks, then outputs as the real Meta kernel shapes them, filled by the body."""
+    namespace, short_name = name.split("::")
+    op = getattr(getattr(torch.ops, namespace), short_name).default
+
+    def kernel(*args, **kwargs):
+        body, passed = BODIES[name]
+        if passed is not None:
+            try:
+                op.redispatch(NPU_KERNEL, *args, **kwargs)
+            except RuntimeError as error:
+                if passed not in str(error):
+                    raise
+        shapes = op(*tree_map_only(torch.Tensor, lambda t: t.to("meta"), args), **kwargs)
+        outputs = tree_map_only(torch.Tensor, lambda t: torch.full(t.shape, torch.nan, dtype=t.dtype), shapes)
+        slots = [outputs] if torch.is_tensor(outputs) else outputs
+        for output, value in zip(slots, body(*args, **kwargs), strict=False):
+            assert (output.shape, output.dtype) == (value.shape, value.dtype), f"{name} differs from its Meta kernel"
+            output.copy_(value)
+        return outputs
+
+    return kernel
+
+
+@contextmanager
+def cpu_bodies():
+    from vllm_ascend.utils import enable_custom_op
+
+    assert enable_custom_op()
+    with torch.library._scoped_library("npu", "IMPL") as npu, torch.library._scoped_library("_C_ascend", "IMPL") as own:
+        for name in BODIES:
+            (npu if name.startswith("npu::") else own).impl(name, _cpu_kernel(name), "CPU")
+        yield
+
+
+@contextmanager
+def cann_stand_in(release, chip="A2"):
+    """`cann_ops_transformer` under its "older" or "newer" rules. As in the real one, importing it registers the ops."""
+    is_older = {"older": True, "newer": False}[release]
+
+    def pre(x, phi, alpha, bias, hc_mult, iterations, hc_eps, norm_eps, out_flag, pre_mix=None):
+        *lead, n, hidden = x.shape
+        require(n == hc_mult == 4 and iterations == 20, "n or numIters")
+        require(not out_flag, "the training path")
+        require(len(lead) == 2 or (len(lead) == 1 and (chip == "950" or not is_older)), "layout of x")
+        require(hidden in (4096, 7168) if is_older and chip == "950" else hidden % 128 == 0, "D")
+        require(x.numel() > 0 or not is_older, "empty x")
+        h_in, h_post, logits, h_pre = gates(x, phi, alpha, bias, hc_eps, norm_eps, pre_mix)
+        h_res = sinkhorn(logits, hc_eps, iterations).flatten(-2)
+        return h_in, h_post, h_res, torch.empty(0) if pre_mix is None else h_pre, *(torch.empty(0) for _ in range(4))
+
+    def checked_post(x, *update):
+        require(x.dim() in (3, 4) and x.dtype in HALF_DTYPES and x.shape[-2] == 4 and x.shape[-1] % 128 == 0, "x")
+        return post(x, *update)
+
+    def register(_module):
+        library.define(
+            "mhc_pre_sinkhorn(Tensor x, Tensor phi, Tensor alpha, Tensor bias, int hcMult, int numIters, float hcEps, "
+            f"float normEps, bool outFlag{'' if is_older else ', Tensor? pre_mix=None'}) -> ({', '.join(['Tensor'] * 8)})"
+        )
+        library.define("mhc_post(Tensor x, Tensor? hRes, Tensor hOut, Tensor hPost) -> Tensor")
+        library.impl("mhc_pre_sinkhorn", pre, "CPU")
+        library.impl("mhc_post", checked_post, "CPU")
+
+    name = "cann_ops_transformer"
+    spec = ModuleSpec(name, SimpleNamespace(create_module=lambda _spec: None, exec_module=register))
+    finder = SimpleNamespace(find_spec=lambda wanted, *_: spec if wanted == name else None)
+    with (
+        torch.library._scoped_library(name, "FRAGMENT") as library,
+        mock.patch.object(sys, "meta_path", [finder, *sys.meta_path]),
+    ):
+        try:
+            yield
+        finally:
+            sys.modules.pop(name, None)

@@ -1,0 +1,107 @@
+"""What the Ascend backends share: finding the vendor's ops, and getting every variant out of their base maths."""
+
+from abc import abstractmethod
+from dataclasses import replace
+from importlib import import_module
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, rms_norm
+
+from vllm_mhc.configs.spec import MhcSpec
+from vllm_mhc.errors import BackendError
+from vllm_mhc.kernels.ascend import limits
+from vllm_mhc.kernels.backend import Backend, Problem
+from vllm_mhc.kernels.reference import Weights
+
+_BASE = MhcSpec()
+
+
+def _registered(namespace: str, name: str) -> Any:
+    packet = getattr(getattr(torch.ops, namespace), name, None)
+    return None if packet is None else packet.default
+
+
+def _takes(op: Any, device: torch.device) -> bool:
+    if device.type == "npu":
+        return True
+    key = torch._C._dispatch_key_for_device(device.type)
+    return torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), key)
+
+
+def _gates_only(spec: MhcSpec) -> MhcSpec:
+    """For a call whose h_res is dropped. Sinkhorn's options no longer matter, and hc_eps reaches h_pre alone."""
+    return MhcSpec(mix="identity", hc_eps=spec.h_pre_eps, norm_eps=spec.norm_eps, delayed_pre=spec.delayed_pre)
+
+
+def _padded(w: Weights, streams: int) -> Weights:
+    """Zeros for the logits that these weights lack. Not cached, so that reloaded weights take effect."""
+    rows, scales = _BASE.num_logits(streams) - len(w.bias), _BASE.num_scales - len(w.alpha)
+    return Weights(pad(w.phi, (0, 0, 0, rows)), pad(w.alpha, (0, scales)), pad(w.bias, (0, rows)))
+
+
+class VendorBackend(Backend):
+    """A subclass supplies `post` and `base_pre`."""
+
+    package: ClassVar[str]
+    namespace: ClassVar[str]  # in torch.ops
+    norm_roundings = 3  # h_in comes rounded, and the vendor's RMSNorm may round before and after the gain
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        self._head_spec = _gates_only(self.spec)
+        self._pre_spec = self.spec if self.spec.mix == "sinkhorn" else self._head_spec
+        asked, chip = replace(problem, spec=self._pre_spec), limits.chip_of(problem.device)
+        if objections := list(limits.LIMITS[self.name].objections(asked, chip)):
+            raise BackendError("; ".join(objections))
+        norm = _registered("npu", "npu_rms_norm")
+        self._vendor_norm = norm if norm is not None and _takes(norm, problem.device) else None
+
+    @classmethod
+    def register_ops(cls) -> None:
+        import_module(cls.package)
+
+    def find_op(self, name: str) -> Any:
+        if _registered(self.namespace, name) is None:
+            try:
+                self.register_ops()
+            except ImportError as error:
+                raise BackendError(f"cannot import {self.package}: {error}") from error
+        if (op := _registered(self.namespace, name)) is None:
+            raise BackendError(f"this {self.package} has no op {self.namespace}::{name}")
+        if not _takes(op, self.problem.device):
+            raise BackendError(f"{self.namespace}::{name} does not take tensors on {self.problem.device.type}")
+        return op
+
+    def check_tokens(self) -> tuple[int, ...]:
+        return (1, 19, 257)  # the kernels tile a batch differently once it outnumbers the cores
+
+    @abstractmethod
+    def base_pre(self, x: Tensor, w: Weights, spec: MhcSpec, pre_mix: Tensor | None) -> list[Tensor]:
+        """As `pre`, but with no RMSNorm, h_post = 2 * sigmoid, and h_res as Sinkhorn leaves it."""
+
+    def pre(self, x: Tensor, w: Weights, pre_mix: Tensor | None) -> list[Tensor]:
+        spec = self.spec
+        full = w if spec.mix == "sinkhorn" else _padded(w, self.problem.streams)
+        h_in, h_post, h_res, *h_pre = self.base_pre(x, full, self._pre_spec, pre_mix)
+        if spec.mix == "identity":
+            h_res = torch.diag_embed(torch.ones_like(h_post))
+        elif not spec.transpose_res:
+            h_res = h_res.mT.contiguous()
+        if spec.post_scale != _BASE.post_scale:
+            h_post = h_post * (spec.post_scale / _BASE.post_scale)
+        if spec.post_eps:
+            h_post = h_post + spec.post_eps
+        return [h_in if w.norm_weight is None else self._norm(h_in, w.norm_weight), h_post, h_res, *h_pre]
+
+    def head(self, x: Tensor, w: Weights) -> Tensor:
+        # No vendor has a head op, but the head is the h_in of a pre whose other logits are zero.
+        return self.base_pre(x, _padded(w, self.problem.streams), self._head_spec, None)[0]
+
+    def _norm(self, h_in: Tensor, gain: Tensor) -> Tensor:
+        if gain.dtype != h_in.dtype:  # the start-up check has only seen the norm with equal dtypes
+            return self._norm(h_in.to(gain.dtype), gain).to(h_in.dtype)
+        if self._vendor_norm is None:  # a forced backend, off an NPU
+            return rms_norm(h_in, gain.shape, gain, self.spec.h_in_eps)
+        return self._vendor_norm(h_in, gain, self.spec.h_in_eps)[0]
