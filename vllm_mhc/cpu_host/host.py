@@ -23,7 +23,6 @@ GIB = 1 << 30
 
 class CpuHost(CpuPlatform):
     def __init__(self) -> None:
-        limits.check_vllm_version()
         # vLLM's binding wants a NUMA node per worker and keeps a core back for each.
         if os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind") == "nobind":
             # Being set lets data-parallel ranks share a node; any other value also asks for binding.
@@ -45,7 +44,14 @@ class CpuHost(CpuPlatform):
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: AttentionSelectorConfig, num_heads: int | None = None
     ) -> str:
-        limits.refuse({"sparse attention": attn_selector_config.use_sparse})
+        limits.refuse(
+            {
+                "--attention-backend": selected_backend is not None,
+                "sparse attention": attn_selector_config.use_sparse,
+                "reference sliding-window attention": attn_selector_config.use_rswa,
+                "VLLM_BATCH_INVARIANT": attn_selector_config.use_batch_invariant,
+            }
+        )
         name = "LatentBackend" if attn_selector_config.use_mla else "Backend"
         return f"vllm_mhc.cpu_host.attention.{name}"
 
@@ -55,7 +61,8 @@ class CpuHost(CpuPlatform):
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: VllmConfig) -> None:
-        """Any block size will do."""
+        if not vllm_config.cache_config.user_specified_block_size:
+            vllm_config.cache_config.block_size = 16  # any size works, and small blocks share more prefixes
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
@@ -68,6 +75,7 @@ class CpuHost(CpuPlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
         # Not the base class's, which insists on triton-cpu and fits the config to kernels that are absent.
+        limits.check_vllm_version()
         limits.check_config(vllm_config)
         vllm_config.scheduler_config.async_scheduling = False
         _configure_workers(vllm_config)
@@ -83,6 +91,9 @@ def _configure_workers(config: VllmConfig) -> None:
     parallel = config.parallel_config
     if parallel.worker_cls == "auto":
         parallel.worker_cls = "vllm_mhc.cpu_host.worker.Worker"
+    # Noted now, since each data-parallel engine of a dense model is later told that it is the only one.
+    workers = parallel.local_world_size * max(1, parallel.data_parallel_size_local)
+    config.additional_config = {"cpu_host_workers": workers, **config.additional_config}
     if envs.VLLM_CPU_OMP_THREADS_BIND != "nobind" and parallel.distributed_executor_backend == "uni":
         parallel.distributed_executor_backend = "mp"  # threads are bound as a worker process starts
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # OpenMP does not survive a fork

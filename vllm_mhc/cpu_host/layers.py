@@ -11,9 +11,11 @@ from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.utils.torch_utils import direct_register_custom_op
 
+from vllm_mhc.cpu_host.limits import refuse
+
 # Without bf16 instructions torch multiplies 16-bit matrices one dot product at a time. From this many tokens
 # on, it is quicker to widen the weight to fp32, a slice that fits in the cache at a time.
-WIDEN_FROM_TOKENS = 8
+WIDEN_FROM_TOKENS = 16
 WIDENED_ELEMENTS = 1 << 20
 HAS_BF16_MATMUL = torch.ops.mkldnn._is_mkldnn_bf16_supported() if torch.backends.mkldnn.is_available() else False
 
@@ -53,6 +55,7 @@ class Experts(CPUUnquantizedExperts):
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
         """The checkpoint's layout will do."""
+        refuse({"experts with a clamped activation (swiglu_limit)": self.moe_config.swiglu_limit})
 
     def apply(
         self,

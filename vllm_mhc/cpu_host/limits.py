@@ -40,6 +40,7 @@ def check_config(config: VllmConfig) -> None:
             {
                 "state-space or linear-attention layers": model.is_hybrid or model.is_attention_free,
                 "multimodal models": model.is_multimodal_model,
+                "LoRA on mixture-of-experts models": config.lora_config and model.is_moe,
                 "sleep mode": model.enable_sleep_mode,
             }
         )
@@ -48,13 +49,16 @@ def check_config(config: VllmConfig) -> None:
 
 
 def _check_compressed_tensors(model: ModelConfig) -> None:
-    quantization = model.hf_config.quantization_config
-    schemes = quantization["config_groups"].values()
+    quantization = getattr(model.hf_config, "quantization_config", {})
+    schemes = quantization.get("config_groups", {}).values()
     formats = {scheme.get("format") or quantization["format"] for scheme in schemes}
     refuse(
         {
             **{f"the {name} format of compressed-tensors": name != "pack-quantized" for name in formats},
             "quantised activations": any(scheme.get("input_activations") for scheme in schemes),
+            "quantised embeddings": any("Embedding" in scheme["targets"] for scheme in schemes),
+            "a quantised KV cache": quantization.get("kv_cache_scheme"),
+            "rotated (transformed) weights": quantization.get("transform_config"),
             "quantised mixture-of-experts models": model.is_moe,
         }
     )

@@ -1,5 +1,6 @@
 """vLLM's CPU worker, with torch code in place of the compiled kernels. Every patch to a worker is made here."""
 
+import inspect
 import os
 from functools import cache
 from typing import Any
@@ -11,11 +12,12 @@ from vllm.v1.worker.cpu_worker import CPUWorker  # patches torch for the imports
 from vllm import envs
 from vllm.model_executor.kernels import linear as linear_kernels
 from vllm.model_executor.layers import utils as gemm
+from vllm.model_executor.layers import vocab_parallel_embedding as embedding
 from vllm.model_executor.layers.fused_moe.oracle import unquantized as moe_oracle
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.platforms import PlatformEnum
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
-from vllm.v1.worker.cpu import sampler
+from vllm.v1.worker.cpu import logprob, sampler
 
 from vllm_mhc.cpu_host import batch_ops, layers, sampling_ops
 from vllm_mhc.cpu_host.prompt_embeds import PromptEmbedsState
@@ -32,10 +34,8 @@ class Worker(CPUWorker):
         if envs.VLLM_CPU_OMP_THREADS_BIND != "nobind":
             return
         torch.set_num_threads = set_num_threads  # vLLM disables it, to protect bound threads
-        parallel = self.parallel_config
-        # Engines of a dense model each believe that they are the only one, but know of the API servers.
-        engines = max(parallel.data_parallel_size_local, parallel._api_process_count)
-        if (workers := parallel.local_world_size * engines) > 1 and "OMP_NUM_THREADS" not in os.environ:
+        workers = self.vllm_config.additional_config["cpu_host_workers"]
+        if workers > 1 and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, torch.get_num_threads() // workers))
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
@@ -43,6 +43,11 @@ class Worker(CPUWorker):
         runner = self.model_runner
         if self.model_config.enable_prompt_embeds and runner.is_first_pp_rank:
             runner.model_state = PromptEmbedsState(self.vllm_config, runner.model, None, self.device)
+
+    def compile_or_warm_up_model(self) -> Any:
+        if not self._should_warm_up_model():
+            self.execute_dummy_batch()  # a model that needs a missing kernel must fail now, not on a request
+        return super().compile_or_warm_up_model()
 
 
 @cache
@@ -52,6 +57,11 @@ def install_ops() -> None:
     torch.ops._C.init_cpu_memory_env = lambda numa_nodes: None
     # vLLM's own choice would be Triton wherever that imports, and C++ on some processors.
     sampler.apply_top_k_top_p = lambda logits, k, p, **_: apply_top_k_top_p_pytorch(logits, k, p, True)
+    # These would be compiled, even by an eager engine, while the first request that needs them waits.
+    logprob.compute_token_logprobs = inspect.unwrap(logprob.compute_token_logprobs)
+    logprob._compute_token_ranks = inspect.unwrap(logprob._compute_token_ranks)
+    sampler._apply_min_p = inspect.unwrap(sampler._apply_min_p)
+    embedding.get_masked_input_and_mask = inspect.unwrap(embedding.get_masked_input_and_mask)
 
     gemm.check_cpu_sgl_kernel = lambda *_: False  # else weights are packed for C++ on processors with AMX
     gemm.cpu_unquantized_gemm = lambda layer, x, weight, bias=None: layers.linear(x, weight, bias)

@@ -1,0 +1,109 @@
+"""Opting in, the defaults, and what is refused."""
+
+import pytest
+
+pytest.importorskip("vllm")
+
+from vllm import EngineArgs
+
+from tests.engine import open_llm
+from tests.tiny_models import save_tiny_model
+from vllm_mhc import cpu_host
+from vllm_mhc.cpu_host import limits
+from vllm_mhc.cpu_host.attention import Attention
+
+
+@pytest.fixture(scope="module")
+def mistral(tmp_path_factory):
+    return save_tiny_model("mistral", tmp_path_factory.mktemp("mistral"), max_position_embeddings=1 << 20)
+
+
+def start(model, **options):
+    with open_llm(model, max_model_len=64, **options):
+        pass
+
+
+def packed(scheme=(), **settings):
+    weights = {"num_bits": 4, "type": "int", "strategy": "channel"}
+    groups = {"all": {"targets": ["Linear"], "weights": weights, **dict(scheme)}}
+    return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups, **settings}
+
+
+def test_it_is_off_unless_asked_for(monkeypatch):
+    monkeypatch.setenv("VLLM_MHC_CPU_HOST", "0")
+    assert cpu_host.platform() is None
+    monkeypatch.delenv("VLLM_MHC_CPU_HOST")
+    assert cpu_host.platform() is None
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative decoding"),
+        ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8"),
+        ({"attention_backend": "FLASH_ATTN"}, "--attention-backend"),
+    ],
+)
+def test_options_are_refused_by_name(mistral, options, named):
+    with pytest.raises(ValueError, match=f"CPU host .* does not support {named}"):
+        start(mistral, **options)
+
+
+@pytest.mark.parametrize(
+    ("quantization", "named"),
+    [
+        ({"quant_method": "fp8"}, "fp8 quantisation"),
+        (packed({"weights": {"type": "float"}}, format="float-quantized"), "the float-quantized format"),
+        (packed({"input_activations": {"num_bits": 8, "dynamic": True}}), "quantised activations"),
+    ],
+)
+def test_other_quantisation_is_refused_by_name(mistral, quantization, named):
+    with pytest.raises(ValueError, match=f"does not support {named}"):
+        start(mistral, hf_overrides={"quantization_config": quantization})
+
+
+def test_experts_take_no_lora_and_no_quantisation(tmp_path):
+    model = save_tiny_model("qwen3_moe", tmp_path)
+    with pytest.raises(ValueError, match="LoRA on mixture-of-experts"):
+        start(model, enable_lora=True)
+    with pytest.raises(ValueError, match="quantised mixture-of-experts"):
+        start(model, hf_overrides={"quantization_config": packed()})
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"alibi_slopes": [0.5]}, "ALiBi"),
+        ({"logits_soft_cap": 30.0}, "softcap"),
+        ({"sinks": [0.0]}, "sinks"),
+        ({"attn_type": "encoder_only"}, "encoder attention"),
+        ({"use_alibi_sqrt": True}, "use_alibi_sqrt"),
+    ],
+)
+def test_attention_variants_are_refused_by_name(options, named):
+    plain = {"alibi_slopes": None, "sliding_window": None, "kv_cache_dtype": "auto"}
+    with pytest.raises(ValueError, match=named):
+        Attention.__init__(object.__new__(Attention), 1, 8, 1.0, 1, **{**plain, **options})
+
+
+@pytest.mark.parametrize("version", ["0.30.0", "0.37.0rc1", "1.35.0"])
+def test_an_untested_vllm_is_refused(monkeypatch, mistral, version):
+    monkeypatch.setattr(limits, "version", lambda _: version)
+    with pytest.raises(ValueError, match=rf"vLLM {version}: it needs 0\.35 or 0\.36"):
+        start(mistral)
+
+
+@pytest.mark.parametrize(
+    ("options", "tokens"),
+    [
+        ({"max_model_len": 4096, "max_num_seqs": 4}, 4 * 4096),
+        ({"max_model_len": 4096, "max_num_seqs": 256}, (1 << 30) / 1536),
+        ({"max_model_len": 1 << 20}, 1 << 20),
+        ({"kv_cache_memory_bytes": 1536 * 100}, 100),
+    ],
+    ids=["a full batch", "1 GiB", "one long request", "the user's size"],
+)
+def test_kv_cache_size(mistral, options, tokens):
+    config = EngineArgs(str(mistral), dtype="float32", **options).create_engine_config()
+    token_bytes = 1536  # 3 layers, keys and values, 2 heads of 32, fp32
+    assert tokens <= config.cache_config.kv_cache_memory_bytes / token_bytes <= 1.1 * tokens
