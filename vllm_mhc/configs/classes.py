@@ -4,13 +4,15 @@ On disk the model type is `mhc_<backbone>`, so that nothing runs the checkpoint 
 the backbone's own, because MLA detection, expert loading and the choice of tokenizer all key on it.
 """
 
+import re
 from typing import Any
 
 import transformers
-from transformers import PreTrainedConfig
+from transformers import TOKENIZER_MAPPING, AutoTokenizer, PreTrainedConfig
 
 from vllm_mhc.configs.backbones import ARCHITECTURES, BACKBONES, XING_MODEL_TYPE, Backbone
 from vllm_mhc.configs.layout import FORMAT_VERSION, VERSION_KEY, MhcLayout
+from vllm_mhc.configs.xing_tokenizer import Xing4_0Tokenizer
 from vllm_mhc.errors import CheckpointError
 
 
@@ -18,10 +20,17 @@ class MhcConfig:
     """What the config classes share."""
 
     backbone: Backbone
+    num_hidden_layers: int
 
     def mhc_layout(self) -> MhcLayout:
         """Read afresh on each call, since overrides change a config after it is built."""
         return MhcLayout.from_config(vars(self))
+
+    def is_draft_tensor(self, name: str) -> bool:
+        """DeepSeek-V3 stores its multi-token prediction blocks as layers past the last."""
+        layer = re.match(r"model\.layers\.(\d+)\.", name)
+        drafts = getattr(self, "num_nextn_predict_layers", None) or 0
+        return layer is not None and 0 <= int(layer[1]) - self.num_hidden_layers < drafts
 
 
 class _XingKeys(MhcConfig):
@@ -42,11 +51,22 @@ def _config_class(name: str, model_type: str, backbone: Backbone, keys: type[Mhc
     def __init__(self: Any, **kwargs: Any) -> None:
         base.__init__(self, **kwargs)
         self.model_type = backbone.model_type
-        self.architectures = self.architectures or [ARCHITECTURES[model_type]]
+        expected = [ARCHITECTURES[model_type]]
+        # vLLM picks the model class by this key alone, so the backbone's own name would bypass mHC.
+        if self.architectures and self.architectures != expected:
+            raise CheckpointError(
+                f"config.json: architectures is {self.architectures!r}; model_type {model_type} calls for {expected}"
+            )
+        self.architectures = expected
 
     members = {"__init__": __init__, "__module__": __name__, "model_type": model_type, "backbone": backbone}
     # Configs are pickled on their way to vLLM's workers, and pickle finds a class by its name in this module.
     globals()[name] = config_class = type(name, (keys, base), members)
+    # For checkpoints that do not name their tokenizer's class, transformers looks it up by the config's.
+    if model_type == XING_MODEL_TYPE:
+        AutoTokenizer.register(config_class, Xing4_0Tokenizer, exist_ok=True)
+    elif base in TOKENIZER_MAPPING:
+        TOKENIZER_MAPPING.register(config_class, TOKENIZER_MAPPING[base], exist_ok=True)
     return config_class
 
 

@@ -135,16 +135,20 @@ class TensorAudit:
         self._shapes = layout.tensor_shapes()
         self._seen: set[str] = set()
 
+    @staticmethod
+    def unexpected(name: str) -> CheckpointError:
+        return CheckpointError(f"unexpected mHC tensor {name}: config.json does not call for it")
+
     def check(self, name: str, tensor: "Tensor") -> None:
         if name not in self._shapes:
-            raise CheckpointError(f"unexpected mHC tensor {name}: config.json does not call for it")
+            raise self.unexpected(name)
         if tuple(tensor.shape) != self._shapes[name]:
             raise CheckpointError(
                 f"mHC tensor {name} has shape {tuple(tensor.shape)}; config.json calls for {self._shapes[name]}"
             )
         if not tensor.is_floating_point() or tensor.element_size() < 2:
             raise CheckpointError(f"mHC tensor {name} has dtype {tensor.dtype}; it must not be quantised")
-        if not tensor.float().isfinite().all():
+        if not tensor.is_meta and not tensor.float().isfinite().all():
             raise CheckpointError(f"mHC tensor {name} holds NaN or Inf")
         self._seen.add(name)
 
