@@ -33,13 +33,18 @@ def require_causal_lm(config: Mapping[str, Any], backbone: Backbone) -> None:
         raise CheckpointError(f"config.json: architectures is {architectures!r}; expected {[backbone.architecture]}")
 
 
-def check_backbone_tensors(shapes: Mapping[str, tuple[int, ...]], layout: MhcLayout) -> None:
-    """A tensor that the backbone has no place for would be ignored, and the result would be another model."""
+def check_backbone_tensors(shapes: Mapping[str, tuple[int, ...]], layout: MhcLayout, has_drafts: bool) -> None:
+    """A tensor that the backbone has no place for would be ignored, and the result would be another model.
+
+    `has_drafts` allows layers past the last, where DeepSeek-V3 stores its multi-token prediction blocks.
+    """
     parts = set()
     for name in shapes:
         if match := _LAYER_PART.match(name):
             parts.add(match[0])
-            is_draft = int(match[1]) >= layout.layers  # DeepSeek-V3's multi-token prediction
+            is_draft = int(match[1]) >= layout.layers
+            if is_draft and not has_drafts:
+                raise CheckpointError(f"there is a tensor {name}, though num_hidden_layers is {layout.layers}")
             if is_draft or match[2] in (*_BLOCKS, *_NORMS):
                 continue
         if not name.startswith(_OUTSIDE_LAYERS):

@@ -59,7 +59,8 @@ def convert(
         require_causal_lm(config, backbone)
         layout = _fresh_layout(origin.config, overrides)
         mhc, names = initial_tensors(layout), {name: name for name in tensors}
-    check_backbone_tensors({ours: shapes[name] for name, ours in names.items()}, layout)
+    has_drafts = bool(config.get("num_nextn_predict_layers") or config.get("num_mtp_layers"))
+    check_backbone_tensors({ours: shapes[name] for name, ours in names.items()}, layout, has_drafts)
 
     config = {key: value for key, value in config.items() if key not in _DROPPED_KEYS and not is_mhc_key(key)}
     config |= {"model_type": backbone.mhc_model_type, "architectures": [backbone.mhc_architecture]}

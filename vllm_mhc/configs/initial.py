@@ -1,8 +1,8 @@
 """Starting values for mHC tensors, with which a model computes exactly what its backbone does.
 
 The streams start as copies. They stay copies, bit for bit, because h_post is 1 and h_res is uniform, and a block
-reads their common value because h_pre sums to 1. But each block favours another stream, so the streams get
-different gradients and part with the first step of training.
+reads their common value because h_pre sums to 1. But no two streams have the same share in it, so they
+get different gradients, and part in training.
 """
 
 import numpy as np
@@ -14,14 +14,13 @@ from vllm_mhc.configs.layout import MhcLayout
 # every tie towards zero.
 EXACT_HC_EPS = 1e-9
 
-_FAVOURED_SHARE = 0.75
 _SCALE = 0.01  # fn starts at zero, and would get no gradient if this did too
 
 
 def _read_logits(streams: int, block: int) -> NDArray[np.float64]:
-    shares = np.full(streams, (1 - _FAVOURED_SHARE) / (streams - 1))
-    shares[block % streams] = _FAVOURED_SHARE
-    return np.log(shares / (1 - shares))
+    """Each stream has half the share of the one before it, and each block starts with another stream."""
+    weights = np.roll(0.5 ** np.arange(streams), block)
+    return np.log(weights / (weights.sum() - weights))
 
 
 def initial_tensors(layout: MhcLayout) -> dict[str, NDArray[np.float32]]:
