@@ -25,6 +25,17 @@ def decoder_for(inner_model: type, loop: type[MhcDecoder] = MhcDecoder) -> type[
     return type(f"Mhc{inner_model.__name__}", (loop, inner_model), {})
 
 
+def _require_backbone(parameters: Iterable[str], loaded: set[str]) -> None:
+    """vLLM's own check exempts linear layers and experts."""
+
+    def short(name: str) -> str:
+        return name.replace(".routed_experts", "")  # which vLLM 0.30 leaves out of the names that it reports
+
+    missing = {short(name) for name in parameters if name.endswith(("weight", ".bias"))} - set(map(short, loaded))
+    if missing:
+        raise CheckpointError(f"the checkpoint lacks tensors for {', '.join(sorted(missing)[:5])}")
+
+
 class MhcCausalLM:
     """Goes before a backbone's `...ForCausalLM`, which keeps its head, LoRA, quantisation and MoE support."""
 
@@ -75,8 +86,8 @@ class MhcCausalLM:
         # vLLM calls eval() after the first load. Later calls are updates, which RL trainers send in parts.
         if self.training:
             audit.require(filter(is_mhc_tensor, parameters))
-            if self._mhc_model_config.quantization is None and (missing := sorted(parameters.keys() - loaded)):
-                raise CheckpointError(f"the checkpoint lacks tensors for {', '.join(missing[:5])}")
+            if self._mhc_model_config.quantization is None:
+                _require_backbone(parameters, loaded)
         return loaded
 
     def _is_draft_layer(self, name: str) -> bool:

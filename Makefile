@@ -1,0 +1,57 @@
+PYTHON ?= python3
+UV := .venv/bin/uv
+# Bytecode compiled at install saves most of a minute on vLLM's first start.
+INSTALL := $(UV) pip install --quiet --compile-bytecode
+
+.PHONY: demo test venv lint test-slow test-versions test-ascend
+
+demo: venv
+	.venv/bin/python examples/demo.py
+
+test: venv
+	.venv/bin/pytest -m "not slow"
+
+venv: .venv/.built
+
+lint: venv
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+test-slow: venv
+	.venv/bin/pytest -m slow
+
+test-versions: .venv-0.36/.built .venv-0.30/.built
+	.venv-0.36/bin/pytest -m "not slow" tests/serving tests/plugin tests/released tests/cpu_host
+	PYTHONPATH=.venv-0.30 .venv/bin/pytest tests/old_vllm
+
+test-ascend: .venv-ascend/.built .venv-triton-ascend/.built
+	.venv-ascend/bin/pytest tests/ascend
+	.venv-triton-ascend/bin/pytest tests/triton/test_compile_ascend.py
+
+$(UV):
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet uv==0.14.0
+
+.venv/.built: pyproject.toml $(wildcard constraints/*) | $(UV)
+	$(INSTALL) --python .venv -c constraints/vllm-0.35.txt -e ".[vllm,train,dev]"
+	touch $@
+
+.venv-0.36/.built: .venv/.built
+	$(UV) venv --quiet --allow-existing --python .venv/bin/python .venv-0.36
+	$(INSTALL) --python .venv-0.36 -c constraints/vllm-0.36.txt -e ".[vllm,train,dev]"
+	touch $@
+
+# Only vLLM itself, to go in front of .venv: its own torch would cost several more GB.
+.venv-0.30/.built: .venv/.built
+	$(INSTALL) --python .venv --no-deps --target .venv-0.30 vllm==0.30.0
+	touch $@
+
+.venv-ascend/.built: tests/ascend/requirements.txt tests/ascend/build_env.py
+	$(PYTHON) tests/ascend/build_env.py .venv-ascend
+	touch $@
+
+.venv-triton-ascend/.built: tests/triton/requirements-ascend.txt
+	$(PYTHON) -m venv .venv-triton-ascend
+	.venv-triton-ascend/bin/python -m pip install --quiet -r $<
+	touch $@

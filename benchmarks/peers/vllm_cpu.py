@@ -1,0 +1,66 @@
+"""vLLM's C++ CPU ops, compiled for this processor from its source release. They leave out the RMSNorm.
+
+vLLM itself builds them only with AVX-512 bf16. They are written on torch's portable vectors, so they also compile
+for AVX2, where vLLM would fall back to far slower torch code.
+"""
+
+import subprocess
+import sys
+import tarfile
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch.utils.cpp_extension import load_inline
+
+from vllm_mhc.errors import BackendError
+
+NAME = "vllm"
+APPLIES_NORM = False
+
+VERSION = "0.35.0"
+CACHE = Path(__file__).parents[2] / ".cache"
+OPS = ("hc_pre_fused_cpu", "hc_post_fused_cpu", "hc_head_fused_cpu")
+
+
+@cache
+def load():
+    """Register the three ops where a CPU build of vLLM has them, in torch.ops._C."""
+    source = CACHE / f"vllm-{VERSION}"
+    if not source.exists():
+        download = ["--no-binary", "--download", CACHE, f"vllm=={VERSION}"]
+        CACHE.mkdir(exist_ok=True)
+        subprocess.run([sys.executable, "-m", "unearth", *download], check=True, stdout=subprocess.DEVNULL)
+        with tarfile.open(f"{source}.tar.gz") as archive:
+            archive.extractall(CACHE, [entry for entry in archive if "/csrc/" in entry.name], filter="data")
+    capability = torch.backends.cpu.get_cpu_capability()
+    definitions = "".join(f'm.def("{op}", &{op});' for op in OPS)
+    load_inline(
+        f"vllm_mhc_cpu_peer_{capability}",
+        f'#include "cpu/sgl-kernels/mhc.cpp"\n#include <torch/library.h>\nTORCH_LIBRARY_FRAGMENT(_C, m) {{{definitions}}}',
+        extra_cflags=["-O3", "-march=native", "-fopenmp", "-DVLLM_CPU_EXTENSION", f"-DCPU_CAPABILITY_{capability}"],
+        extra_include_paths=[str(source / "csrc")],
+        is_python_module=False,
+        no_implicit_headers=True,
+    )
+    return [getattr(torch.ops._C, op).default for op in OPS]
+
+
+def prepare(case, sample):
+    problem, spec = case.problem, case.problem.spec
+    if problem.device.type != "cpu" or problem.dtype == torch.float32:
+        raise BackendError("vLLM's C++ ops take bfloat16 and float16 on a CPU")
+    pre, post, head = load()
+    update = (sample.h_out, sample.x, sample.h_post, sample.h_res)
+    weights = (*sample.weights[:3], problem.streams, spec.num_iters, spec.norm_eps, spec.hc_eps)
+
+    def post_pre():
+        x_next = post(*update)
+        return [x_next, *pre(x_next, *weights)]
+
+    return {
+        "mhc_post_pre": post_pre,
+        "mhc_pre": lambda: pre(sample.x, *weights),
+        "mhc_post": lambda: [post(*update)],
+        "mhc_head": lambda: [head(sample.x, *sample.head_weights[:3], spec.hc_eps, spec.norm_eps)],
+    }[case.op]
