@@ -34,6 +34,15 @@ def vendor_ops():
         yield
 
 
+@pytest.fixture(scope="session")
+def npu_worker(vendor_ops, tmp_path_factory):
+    """A `Worker`. vllm-ascend's patches cannot be undone, so it stays for the rest of the session."""
+    from tests.ascend.worker_stand_in import start_worker
+
+    with start_worker(tmp_path_factory.mktemp("worker")) as worker:
+        yield worker
+
+
 @pytest.fixture
 def as_npu(vendor_ops, monkeypatch):
     """`as_npu(chip, cann)` makes selection treat the CPU as that chip, with that release of CANN's ops or none."""

@@ -150,9 +150,10 @@ def cann_stand_in(release, chip="A2"):
         return post(x, *update)
 
     def register(_module):
+        newer, outputs = "" if is_older else ", Tensor? pre_mix=None", ", ".join(["Tensor"] * 8)
         library.define(
             "mhc_pre_sinkhorn(Tensor x, Tensor phi, Tensor alpha, Tensor bias, int hcMult, int numIters, float hcEps, "
-            f"float normEps, bool outFlag{'' if is_older else ', Tensor? pre_mix=None'}) -> ({', '.join(['Tensor'] * 8)})"
+            f"float normEps, bool outFlag{newer}) -> ({outputs})"
         )
         library.define("mhc_post(Tensor x, Tensor? hRes, Tensor hOut, Tensor hPost) -> Tensor")
         library.impl("mhc_pre_sinkhorn", pre, "CPU")
