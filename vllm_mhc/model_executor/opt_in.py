@@ -1,12 +1,12 @@
 """The opt-in: `--plugin mhc` on vLLM's command line, and `enable()` offline.
 
-vLLM has no hook for a new flag, so four of its methods are wrapped here. The choice travels as a key of the model's
+vLLM has no hook for a new flag, so a few of its methods are wrapped here. The choice travels as a key of the model's
 config, set through `hf_overrides`: that reaches every API server, engine and worker, and keys the compile cache.
 """
 
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial, wraps
 from typing import Any
 
@@ -25,6 +25,7 @@ def install() -> None:
         _wrap(arg_utils.EngineArgs, "add_cli_args", _add_cli_args)
         _wrap(arg_utils.EngineArgs, "from_cli_args", _from_cli_args)
         _wrap(arg_utils.EngineArgs, "create_model_config", _create_model_config)
+        _wrap(arg_utils.ModelConfig, "get_model_arch_config", _get_model_arch_config)
     if worker_base := sys.modules.get("vllm.v1.worker.worker_base"):
         _wrap(worker_base.WorkerWrapperBase, "init_device", _init_device)
 
@@ -79,18 +80,32 @@ def _from_cli_args(original: Callable[..., Any], cls: type, args: Namespace) -> 
 
 
 def _create_model_config(original: Callable[..., Any], engine_args: Any) -> Any:
+    from pydantic import ValidationError
+
     if _enabled:
         engine_args.hf_overrides = _with_opt_in(engine_args.hf_overrides)
-    model_config = original(engine_args)
-    if _is_our_checkpoint(model_config.hf_config):
-        _refuse_bypass(model_config, ARCHITECTURES.values())
-    elif is_opted_in(model_config):
-        _refuse_bypass(model_config, find_family(model_config).architectures)
+    try:
+        model_config = original(engine_args)
+    except ValidationError as error:  # pydantic would bury our message in a dump of the arguments
+        if isinstance(cause := error.errors()[0].get("ctx", {}).get("error"), CheckpointError):
+            raise cause from None
+        raise
+    if is_opted_in(model_config):
         # A worker in this process, or forked from it, does not load plugins again.
         import vllm.v1.worker.worker_base  # noqa: F401
 
         install()
     return model_config
+
+
+def _get_model_arch_config(original: Callable[..., Any], model_config: Any, *args: Any, **kwargs: Any) -> Any:
+    """First called once config.json is read, and before vLLM's slow inspection of the model's class."""
+    if not hasattr(model_config, "model_arch_config") and model_config.runner != "draft":
+        if _is_our_checkpoint(model_config.hf_config):
+            _refuse_bypass(model_config, ARCHITECTURES.values())
+        elif is_opted_in(model_config):
+            _refuse_bypass(model_config, find_family(model_config).architectures)
+    return original(model_config, *args, **kwargs)
 
 
 def _init_device(original: Callable[..., None], worker: Any) -> None:
@@ -121,13 +136,13 @@ def _is_our_checkpoint(hf_config: Any) -> bool:
     return type(hf_config).model_type in ARCHITECTURES or hasattr(hf_config, "mhc_format_version")
 
 
-def _refuse_bypass(model_config: Any, architectures: Any) -> None:
-    architecture = model_config.architecture
+def _refuse_bypass(model_config: Any, expected: Iterable[str]) -> None:
+    architectures = set(model_config.hf_config.architectures or ())
     if model_config.model_impl not in ("auto", "vllm"):
         cause = f"--model-impl {model_config.model_impl}"
-    elif architecture not in architectures:
-        cause = f"the architecture override {architecture}"
-    elif architecture in model_config.model_class_overrides:
+    elif strangers := architectures.difference(expected):
+        cause = f"the architecture {', '.join(sorted(strangers))}"
+    elif architectures.intersection(model_config.model_class_overrides):
         cause = "--model-class-overrides"
     else:
         return

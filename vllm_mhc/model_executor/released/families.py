@@ -30,7 +30,7 @@ FAMILIES = (V4, V41, GLM, HY)
 
 def find_family(model_config: Any) -> Family:
     """Raises CheckpointError, saying why, for a model that the opt-in does not cover."""
-    model, architectures = model_config.model, model_config.architectures
+    model, architectures = model_config.model, model_config.hf_config.architectures or ()
     for family in FAMILIES:
         is_on = family.switch is None or getattr(model_config.hf_text_config, family.switch, True)
         if is_on and set(architectures) & set(family.architectures):

@@ -16,15 +16,14 @@ from vllm_mhc.model_executor.released.sites import sites_for
 
 def take_over(vllm_config: Any) -> None:
     """Replace all of the model's call sites or none, warm the backend up, and say which and why in one line."""
-    from vllm.platforms import current_platform
-
     model = vllm_config.model_config
-    config, family, platform = model.hf_text_config, find_family(model), _platform_name()
+    config, family = model.hf_text_config, find_family(model)
+    platform, device = _platform()
     streams, spec = read_maths(family, config)
     sites, subject = sites_for(family, platform), f"{family.name} on {platform}"
 
     def warm_up() -> str:
-        return ops.warm_up(streams, config.hidden_size, model.dtype, current_platform.device_type, spec)
+        return ops.warm_up(streams, config.hidden_size, model.dtype, device, spec)
 
     reason = _request() or _native_fault(family, platform)
     if not sites:
@@ -51,10 +50,12 @@ def take_over(vllm_config: Any) -> None:
     logger.info("mHC of %s: took %s for backend %s, because %s; left %s", subject, taken, backend, reason, left)
 
 
-def _platform_name() -> str:
+def _platform() -> tuple[str, str]:
+    """Its name in the table of sites, and torch's name for its device."""
     from vllm.platforms import current_platform
 
-    return "rocm" if current_platform.is_rocm() else current_platform.device_type
+    device = current_platform.device_type
+    return "rocm" if current_platform.is_rocm() else device, device
 
 
 def _names(sites: Iterable[Site]) -> str:

@@ -22,14 +22,9 @@ def _cached_variant(key: str, **options: Any) -> MhcSpec:
     return replace(MhcSpec.from_key(key), **options)
 
 
-@torch.compiler.assume_constant_result
-def _variant(key: str, **options: Any) -> MhcSpec:
-    return _cached_variant(key, **options)
-
-
 def vary(spec: MhcSpec, **options: Any) -> MhcSpec:
-    """`dataclasses.replace`, cheap enough for every call and a constant to torch.compile."""
-    return _variant(spec.key, **options)
+    """`dataclasses.replace`, cheap enough for every call."""
+    return replace(spec, **options) if torch.compiler.is_compiling() else _cached_variant(spec.key, **options)
 
 
 def _gates(
