@@ -86,15 +86,15 @@ def load_peer(path: Path) -> tuple[str, Prepare]:
 
 
 def _with_launch(changes: dict[str, int]) -> Prepare:
-    from vllm_mhc.kernels.triton.backend import TritonBackend
-    from vllm_mhc.kernels.triton.table import Launch, launches_for, pick
+    from vllm_mhc.kernels.triton.backend import TritonBackend, find_chip
+    from vllm_mhc.kernels.triton.table import Launch, pick
 
     if unknown := changes.keys() - Launch._fields:
         raise ValueError(f"--launch has {', '.join(sorted(unknown))}; expected any of {', '.join(Launch._fields)}")
     build = cache(TritonBackend)
 
     def prepare(case: Case, sample: Sample) -> Call:
-        launch = pick(launches_for(case.problem), case.tokens)._replace(**changes)
+        launch = pick(find_chip(case.problem).launches, case.tokens)._replace(**changes)
         return partial(case.call, build(case.problem, (launch,)), sample)
 
     return prepare

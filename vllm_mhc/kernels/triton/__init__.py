@@ -1,0 +1,1 @@
+"""Our own fused kernels, for NVIDIA GPUs and Ascend. docs/triton.md explains the design."""

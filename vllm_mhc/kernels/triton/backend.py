@@ -1,0 +1,186 @@
+"""The `triton` backend: allocates, picks a launch from the table and starts the kernels."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from vllm_mhc.errors import BackendError
+from vllm_mhc.kernels.backend import Backend, Problem
+from vllm_mhc.kernels.check import make_sample
+from vllm_mhc.kernels.reference import Weights
+from vllm_mhc.kernels.triton import finish, kernels, table
+from vllm_mhc.kernels.triton.constants import Maths, Tiling
+from vllm_mhc.kernels.triton.table import Chip, Launch
+
+Update = tuple[Tensor, Tensor, Tensor]  # h_res, h_out, h_post
+
+_ACCELERATORS = ("cuda", "npu")
+_INTERPRETED = triton.knobs.runtime.interpret
+
+
+def _aligned(tensor: Tensor | None) -> Tensor | None:
+    """Triton would compile another kernel for a pointer that is not a multiple of 16."""
+    return tensor if tensor is None or tensor.data_ptr() % 16 == 0 else tensor.clone()
+
+
+def _on(device: torch.device) -> AbstractContextManager[object]:
+    """Triton launches on the current device, wherever the tensors are."""
+    return nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device)
+
+
+def find_chip(problem: Problem) -> Chip:
+    if problem.device.type not in _ACCELERATORS and not _INTERPRETED:
+        raise BackendError("it needs a GPU or an NPU; with TRITON_INTERPRET=1 it takes CPU tensors, slowly")
+    with _on(problem.device):
+        chip = table.chip_for(problem)
+    # A token's bits depend on the launch alone, so one launch for every batch keeps them the same.
+    return chip._replace(launches=chip.launches[-1:]) if problem.batch_invariant else chip
+
+
+class TritonBackend(Backend):
+    """`launches` replaces the table's, for tuning. No state outlives a call, so streams and graphs can share it."""
+
+    name = "triton"
+
+    def __init__(self, problem: Problem, launches: tuple[Launch, ...] | None = None) -> None:
+        super().__init__(problem)
+        self.chip = find_chip(problem)
+        self.launches = launches or self.chip.launches
+        for launch in self.launches:
+            table.validate(launch)
+        logits = self.spec.num_logits(problem.streams)
+        self._maths = Maths.of(self.spec)
+        self._post_tiling = self._tiling(self.chip.post, logits=0)
+        self._seam_tilings = {launch: self._tiling(launch, logits) for launch in self.launches}
+        self._head_tilings = {launch: self._tiling(launch, problem.streams) for launch in self.launches}
+        if not _INTERPRETED:
+            self._compile()
+
+    def _tiling(self, launch: Launch, logits: int) -> Tiling:
+        problem, chip = self.problem, self.chip
+        splits = triton.cdiv(problem.hidden, launch.chunk)
+        mix_jobs = launch.tile // launch.mix_group if logits > problem.streams else 0
+        return Tiling(
+            streams=problem.streams,
+            hidden=problem.hidden,
+            logits=logits,
+            width=max(triton.next_power_of_2(logits), 16),
+            tile=launch.tile,
+            block=launch.block,
+            chunk=launch.chunk,
+            splits=splits,
+            group=launch.group,
+            row=launch.row,
+            mix_group=launch.mix_group,
+            jobs=mix_jobs + launch.tile // launch.group,
+            lag=triton.cdiv(launch.lag, splits),
+            precision=("tf32x3" if problem.dtype.itemsize == 4 else "tf32") if chip.ptx or _INTERPRETED else "ieee",
+            ptx=chip.ptx,
+            strided=chip.cores > 0,
+            overlap=chip.overlap and not launch.lag,
+        )
+
+    def _compile(self) -> None:
+        """Run every variant once, which also loads it onto the device."""
+        x, h_res, h_out, h_post, w, head_w, pre_mix = make_sample(self.problem, 1)
+        self.post(x, h_res, h_out, h_post)
+        for launch in self.launches:
+            self._seam(launch, x, (h_res, h_out, h_post), w, pre_mix)
+            self._seam(launch, x, None, w, pre_mix)
+            self._seam(launch, x, None, head_w, None, is_head=True)
+
+    @property
+    def batch_invariant(self) -> bool:
+        return len(self.launches) == 1
+
+    def check_tokens(self) -> tuple[int, ...]:
+        """A ragged batch for each launch; for one that hands over, long enough that programs play both parts."""
+        sizes, least = {1}, 0
+        for launch in self.launches:
+            sizes.add(min(max(least, self._seam_tilings[launch].lag * launch.tile) + 3, launch.max_tokens))
+            least = launch.max_tokens
+        return tuple(sorted(sizes))
+
+    def post(self, x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> Tensor:
+        x_next, tiling, tokens = x.new_empty(x.shape), self._post_tiling, len(x)
+        inputs = map(_aligned, (x, h_res, h_out, h_post))
+        with _on(x.device):
+            kernels.mhc_post[self._grid(tokens, tiling, tiling.splits)](
+                *inputs, x_next, tokens, tiling, **self._options(self.chip.post, tiling)
+            )
+        return x_next
+
+    def pre(self, x: Tensor, w: Weights, pre_mix: Tensor | None) -> list[Tensor]:
+        return self._seam(table.pick(self.launches, len(x)), x, None, w, pre_mix)
+
+    def post_pre(
+        self, x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor, w: Weights, pre_mix: Tensor | None
+    ) -> list[Tensor]:
+        return self._seam(table.pick(self.launches, len(x)), x, (h_res, h_out, h_post), w, pre_mix)
+
+    def head(self, x: Tensor, w: Weights) -> Tensor:
+        return self._seam(table.pick(self.launches, len(x)), x, None, w, None, is_head=True)[0]
+
+    def _grid(self, tokens: int, tiling: Tiling, per_tile: int) -> tuple[int]:
+        work = -(-tokens // tiling.tile) * per_tile
+        return (min(work, self.chip.cores or work),)
+
+    def _options(self, launch: Launch, tiling: Tiling) -> dict[str, Any]:
+        options: dict[str, Any] = {"num_warps": launch.warps, "num_stages": launch.stages}
+        if tiling.overlap:
+            options["launch_pdl"] = True
+        if launch.registers:
+            options["maxnreg"] = launch.registers
+        return options
+
+    @staticmethod
+    def _norm(gain: Tensor | None, x: Tensor, scratch: Tensor) -> tuple[Tensor | None, Tensor | None, int]:
+        """A pointer for each dtype that the weight may have, and which is real. The others are never read."""
+        if gain is None:
+            return x, scratch, finish.NO_GAIN.value
+        if gain.dtype == x.dtype:
+            return gain, scratch, finish.STREAM_GAIN.value
+        return x, gain, finish.FP32_GAIN.value
+
+    def _seam(
+        self,
+        launch: Launch,
+        x: Tensor,
+        update: Update | None,
+        w: Weights,
+        pre_mix: Tensor | None,
+        is_head: bool = False,
+    ) -> list[Tensor]:
+        """An optional post, the projection and the collapse; unless this is the head, the mixes too."""
+        tokens, n, hidden = x.shape
+        tiling = (self._head_tilings if is_head else self._seam_tilings)[launch]
+        x, phi, alpha, bias, gain, pre_mix = map(_aligned, (x, *w, pre_mix))  # type: ignore[assignment]
+
+        def floats(*shape: int) -> Tensor:
+            return x.new_empty((tokens, *shape), dtype=torch.float32)
+
+        x_next = None if update is None else x.new_empty(x.shape)
+        h_in = x.new_empty((tokens, hidden))
+        mixes = (None,) * 3 if is_head else (floats(n), floats(n, n), None if pre_mix is None else floats(n))
+        partials = floats(tiling.splits, tiling.logits + 1)
+
+        streams = x if x_next is None else x_next
+        norm = (None, None, 0) if is_head else self._norm(gain, streams, partials)
+        to_project = (x, *map(_aligned, update or (None,) * 3), x_next, phi)
+        to_finish = (streams, partials, alpha, bias, *norm, pre_mix, h_in, *mixes, tokens)
+        options = self._options(launch, tiling)
+        with _on(x.device):
+            if tiling.lag:
+                tiles = -(-tokens // tiling.tile)
+                counters = x.new_zeros(1 + tiles, dtype=torch.int32)
+                grid = ((tiles + tiling.lag) * tiling.splits,)
+                kernels.mhc_one_pass[grid](*to_project, *to_finish, counters, tiling, self._maths, **options)
+            else:
+                grid = self._grid(tokens, tiling, tiling.splits)
+                kernels.mhc_project[grid](*to_project, partials, tokens, tiling, **options)
+                options["num_warps"] = launch.finish_warps
+                kernels.mhc_finish[self._grid(tokens, tiling, tiling.jobs)](*to_finish, tiling, self._maths, **options)
+        return [result for result in (x_next, h_in, *mixes) if result is not None]

@@ -1,0 +1,148 @@
+"""The first half of a seam: the post, and one split's share of the projection.
+
+Values that exist once per stream are tuples of 2-D tiles, so n needs no padding
+and mixing streams needs no exchange between threads.
+"""
+
+import triton
+import triton.language as tl
+
+from vllm_mhc.kernels.triton.primitives import narrow, nearest_tf32, padded, token_range
+
+
+@triton.jit
+def within(column, S: tl.constexpr):
+    """Whether columns of a chunk exist. Known at compile time if the chunks fill the row."""
+    return column < S.hidden if S.hidden % S.chunk != 0 else tl.full(column.shape, True, tl.int1)
+
+
+@triton.jit
+def load_streams(x, token, column, mask, S: tl.constexpr, EVICT: tl.constexpr):
+    n: tl.constexpr = S.streams
+    first = x + token * (n * S.hidden) + column
+    streams = ()
+    for i in tl.static_range(n):
+        streams += (tl.load(first + i * S.hidden, mask, 0.0, eviction_policy=EVICT),)
+    return streams
+
+
+@triton.jit
+def load_mixes(h_res, h_post, token, live, S: tl.constexpr):
+    """Each token's h_res, row by row, and then its h_post."""
+    n: tl.constexpr = S.streams
+    mixes = ()
+    for k in tl.static_range(n * n):
+        mixes += (tl.load(h_res + token * (n * n) + k, live, 0.0),)
+    for i in tl.static_range(n):
+        mixes += (tl.load(h_post + token * n + i, live, 0.0),)
+    return mixes
+
+
+@triton.jit
+def load_block(x, h_out, token, column, mask, S: tl.constexpr):
+    """The streams, then h_out if there is one. What a post replaces is never read again, so L2 may drop it first."""
+    if h_out is None:
+        block = load_streams(x, token, column, mask, S, "")
+    else:
+        block = load_streams(x, token, column, mask, S, "evict_first")
+        block += (tl.load(h_out + token * S.hidden + column, mask, 0.0, eviction_policy="evict_first"),)
+    return block
+
+
+@triton.jit
+def post(block, mixes, x_next, token, column, mask, S: tl.constexpr):
+    """Store the new streams, and return them as stored. Explicit FMAs give the same bits in every kernel."""
+    n: tl.constexpr = S.streams
+    streams = ()
+    for i in tl.static_range(n):
+        total = mixes[n * n + i] * block[n].to(tl.float32)
+        for j in tl.static_range(n):
+            total = tl.fma(mixes[j * n + i], block[j].to(tl.float32), total)
+        streams += (narrow(total, x_next.dtype.element_ty, S),)
+        tl.store(x_next + token * (n * S.hidden) + column + i * S.hidden, streams[i], mask)
+    return streams
+
+
+@triton.jit
+def _multiply(streams, weights, products, S: tl.constexpr):
+    """One product, batched over the streams. Triton gives each warp its own, so no operand is read twice."""
+    n: tl.constexpr = S.streams
+    stream = tl.arange(0, padded(n))[:, None, None]
+    stacked = tl.zeros((padded(n), streams[0].shape[0], streams[0].shape[1]), tl.float32)
+    for i in tl.static_range(n):
+        stacked = tl.where(stream == i, streams[i].to(tl.float32).reshape(1, S.tile, S.block), stacked)
+    if S.precision == "tf32":  # which holds 16-bit streams exactly
+        weights = nearest_tf32(weights)
+    return tl.dot(stacked, weights, products, input_precision=S.precision)
+
+
+@triton.jit
+def _add_streams(products):
+    """Sum the last axis in pairs, which takes one exchange between warps where tl.sum takes many."""
+    rows: tl.constexpr = products.shape[0]
+    width: tl.constexpr = products.shape[1]
+    if products.shape[2] == 1:
+        total = products.reshape(rows, width)
+    else:
+        even, odd = products.reshape(rows, width, products.shape[2] // 2, 2).split()
+        total = _add_streams(even + odd)
+    return total
+
+
+@triton.jit
+def _squares(streams, S: tl.constexpr):
+    """Summed over the streams and over runs of 8 columns, which is as far as one thread can go alone."""
+    n: tl.constexpr = S.streams
+    total = streams[0].to(tl.float32) * streams[0].to(tl.float32)
+    for i in tl.static_range(1, n):
+        total = tl.fma(streams[i].to(tl.float32), streams[i].to(tl.float32), total)
+    return tl.sum(total.reshape(S.tile, S.block // 8, 8), 2)
+
+
+@triton.jit
+def _load_phi(phi, first_column, S: tl.constexpr):
+    """As (stream, column, logit)."""
+    stream = tl.arange(0, padded(S.streams))[:, None, None]
+    column = first_column + tl.arange(0, S.block)[None, :, None]
+    logit = tl.arange(0, S.width)[None, None, :]
+    exists = (stream < S.streams) & within(column, S) & (logit < S.logits)
+    return tl.load(phi + (logit * S.streams + stream) * S.hidden + column, exists, 0.0)
+
+
+@triton.jit
+def project(x, h_res, h_out, h_post, x_next, phi, partials, tokens, tile, split, S: tl.constexpr):
+    """Write `partials[token, split]`: this chunk's share of every logit, then of the sum of squares.
+
+    With h_out, the streams are updated first and the new ones are projected.
+    """
+    rows: tl.constexpr = S.tile
+    runs: tl.constexpr = S.block // 8
+    width: tl.constexpr = S.width
+    token, live = token_range(tile * rows, tokens, rows)
+    first_column = split * S.chunk
+    column = first_column + tl.arange(0, S.block)[None, :]
+    block = load_block(x, h_out, token, column, live & within(column, S), S)
+    if h_out is not None:
+        mixes = load_mixes(h_res, h_post, token, live, S)
+    if S.chunk == S.block:  # one step, all latency: every load is under way before any is used
+        weights = _load_phi(phi, first_column, S)
+
+    products = tl.zeros((padded(S.streams), rows, width), tl.float32)
+    squares = tl.zeros((rows, runs), tl.float32)
+    for start in range(0, S.chunk, S.block):
+        here, ahead = column + start, column + start + S.block
+        streams = block
+        if h_out is not None:
+            streams = post(streams, mixes, x_next, token, here, live & within(here, S), S)
+        if S.chunk > S.block:
+            # The streams are fetched a step ahead, into the registers that the post has freed. Triton's own
+            # pipelining, which phi gets, would drop their eviction hint.
+            block = load_block(x, h_out, token, ahead, live & within(ahead, S) & (start + S.block < S.chunk), S)
+            weights = _load_phi(phi, first_column + start, S)
+        squares += _squares(streams, S)
+        products = _multiply(streams, weights, products, S)
+
+    logit = tl.arange(0, width)[None, :]
+    record = partials + (token * S.splits + split) * (S.logits + 1)
+    tl.store(record + logit, _add_streams(products.permute(1, 2, 0)), live & (logit < S.logits))
+    tl.store(record + S.logits, tl.sum(squares, 1, keep_dims=True), live)
