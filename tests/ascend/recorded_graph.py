@@ -12,6 +12,8 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from vllm_mhc import devices
+
 # These ops are host code that launches kernels, so the recorder follows them inside.
 HOST_NAMESPACES = ("vllm_mhc", "vllm")
 SYNCING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -79,3 +81,10 @@ def capture(graph, pool=None):
         for output in _tensors([outputs for *_, outputs in graph.tape]):
             if output.is_floating_point():
                 output.fill_(torch.nan)
+
+
+def give_the_cpu_graphs(monkeypatch):
+    """Lets code that captures on any device, such as the doctor's, do so on the CPU."""
+    monkeypatch.setitem(devices.GRAPH_CLASSES, "cpu", "RecordedGraph")
+    monkeypatch.setattr(torch.cpu, "RecordedGraph", RecordedGraph, raising=False)
+    monkeypatch.setattr(torch.cpu, "graph", capture, raising=False)

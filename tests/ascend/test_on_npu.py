@@ -1,0 +1,93 @@
+"""For the owner of a card: `pytest tests/ascend -rs` in a vllm-ascend environment. These have never run on one."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from urllib.request import Request, urlopen
+
+import pytest
+import torch
+
+from tests.ascend import contracts
+from tests.mhc_models import save_mhc_model
+from tests.oracle import logprobs
+from vllm_mhc.devices import find_device
+from vllm_mhc.doctor.checks import graph_replay
+from vllm_mhc.errors import BackendError
+from vllm_mhc.kernels.selection import checked_backend
+
+HAS_NPU = hasattr(torch, "npu") and torch.npu.is_available()
+pytestmark = [pytest.mark.npu, pytest.mark.skipif(not HAS_NPU, reason="needs an Ascend NPU")]
+
+
+class OnNpu:
+    device = "npu"
+
+    @pytest.fixture(autouse=True)
+    def _skip_what_this_machine_lacks(self):
+        find_device(self.device)
+        try:
+            checked_backend(self.backend, self.problem())
+        except BackendError as error:
+            if "disagrees" in str(error):
+                raise
+            pytest.skip(f"{self.backend}: {error}")
+
+    def test_graph_replay(self, public):
+        finding = graph_replay(public.chosen)
+        assert finding.status == "ok", finding.detail
+
+
+class TestCann(OnNpu, contracts.CannContract):
+    @property
+    def lacks(self):
+        is_newer = "pre_mix" in str(torch.ops.cann_ops_transformer.mhc_pre_sinkhorn.default._schema)
+        return super().lacks + (() if is_newer else ("delayed_pre",))
+
+
+class TestVllmAscend(OnNpu, contracts.VllmAscendContract):
+    pass
+
+
+class TestTorchNpu(OnNpu, contracts.TorchNpuContract):
+    pass
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return save_mhc_model("qwen3", tmp_path_factory.mktemp("model"), hidden_size=1024, head_dim=128)
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("mode", ["NONE", "PIECEWISE", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE"])
+def test_served_logprobs_agree_with_an_independent_model(checkpoint, mode):
+    from tests.engine import serve
+
+    prompts = [list(range(10, 10 + length)) for length in (5, 9, 30)]  # a batch of three is padded
+    query = {"prompt": prompts, "max_tokens": 8, "temperature": 0, "ignore_eos": True}
+    query |= {"logprobs": 0, "return_token_ids": True}
+    options = ["--plugin", "mhc", "--dtype", "bfloat16", "--max-num-seqs", 4, "--gpu-memory-utilization", 0.3]
+    graphs = ["--compilation-config", json.dumps({"cudagraph_mode": mode})]
+    with serve(checkpoint.folder, *options, *graphs, env={"VLLM_MHC_CPU_HOST": "0"}) as server:
+        request = Request(f"{server.url}/v1/completions", json.dumps(query).encode())
+        request.add_header("Content-Type", "application/json")
+        with urlopen(request, timeout=300) as response:
+            choices = json.load(response)["choices"]
+        assert "Using mHC backend reference" not in server.log, server.log
+
+    oracle = checkpoint.oracle()
+    for prompt, choice in zip(prompts, choices, strict=True):
+        answer = choice["token_ids"]
+        expected = logprobs(oracle, prompt + answer[:-1])[len(prompt) - 1 :][range(len(answer)), answer]
+        torch.testing.assert_close(torch.tensor(choice["logprobs"]["token_logprobs"]), expected, atol=0.15, rtol=0)
+
+
+@pytest.mark.engine
+def test_the_example(checkpoint, monkeypatch):
+    monkeypatch.setenv("VLLM_MHC_CPU_HOST", "0")
+    example = Path(__file__).parents[2] / "examples" / "ascend.py"
+    output = subprocess.run([sys.executable, example, checkpoint.plain_folder], stdout=subprocess.PIPE, text=True)
+    assert output.returncode == 0
+    assert "Using mHC backend" in output.stdout
+    assert "'The capital of France is" in output.stdout

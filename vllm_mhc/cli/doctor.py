@@ -1,0 +1,66 @@
+"""Check this machine: which backend mHC would use, and whether it works.
+
+Tries every backend of the device, then tests the accuracy, determinism, padding and graph replay of the one that
+serving would use. The exit status is 1 if a check fails or a backend gives wrong numbers.
+"""
+
+import argparse
+import ctypes
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
+
+DEFAULT_STREAMS, DEFAULT_HIDDEN = 4, 4096
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", nargs="?", metavar="MODEL", help="a folder or hub name whose config.json gives the shapes")
+    add("--device", choices=("cpu", "cuda", "npu"), help="default: the accelerator, if there is one")
+    add("--dtype", choices=("bfloat16", "float16", "float32"), help="default: bfloat16, or a float16 MODEL's")
+    add("--streams", type=int, metavar="N", help=f"default: MODEL's, or {DEFAULT_STREAMS}")
+    add("--hidden", type=int, metavar="D", help=f"default: MODEL's, or {DEFAULT_HIDDEN}")
+    add("--json", action="store_true", help="print JSON, for a bug report")
+
+
+@contextmanager
+def _noise_to_stderr() -> Iterator[None]:
+    """vLLM and the vendors' C libraries log to stdout, which is for the report alone."""
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(stdout, 1)
+        os.close(stdout)
+
+
+def run(args: argparse.Namespace) -> int:
+    with _noise_to_stderr():
+        import torch
+
+        from vllm_mhc import envs
+        from vllm_mhc.devices import find_device
+        from vllm_mhc.doctor.examine import examine
+        from vllm_mhc.doctor.model_shapes import with_model_shapes
+        from vllm_mhc.kernels.backend import Problem
+        from vllm_mhc.kernels.validation import check_sizes
+
+        device, invariant = find_device(args.device), envs.batch_invariant()
+        problem = Problem(device, torch.bfloat16, DEFAULT_STREAMS, DEFAULT_HIDDEN, batch_invariant=invariant)
+        if args.model is not None:
+            problem = with_model_shapes(problem, args.model)
+        given = {"dtype": args.dtype and getattr(torch, args.dtype), "streams": args.streams, "hidden": args.hidden}
+        problem = replace(problem, **{name: value for name, value in given.items() if value is not None})
+        check_sizes(problem.streams, problem.hidden, problem.dtype)
+        report = examine(problem)
+    if args.json:
+        print(report.to_json())
+    else:
+        report.show()
+    return 1 if report.failures else 0
