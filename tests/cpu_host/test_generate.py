@@ -81,7 +81,10 @@ def test_a_request_may_fill_the_context(llm, reference):
 
 def test_prompt_embeddings_share_a_batch_with_tokens(llm, reference):
     embedded = [{"prompt_embeds": reference.model.embed_tokens.weight[prompt]} for prompt in PROMPTS[2:]]
-    assert_logprobs_match(reference, PROMPTS, generate(llm, PROMPTS[:2] + embedded, logprobs=3))
+    for cached in (0, 64):
+        results = generate(llm, PROMPTS[:2] + embedded, logprobs=3)
+        assert_logprobs_match(reference, PROMPTS, results)
+        assert results[-1].num_cached_tokens == cached
 
 
 def test_a_seed_gives_the_same_draws_in_any_batch(llm):

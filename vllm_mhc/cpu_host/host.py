@@ -106,6 +106,7 @@ def _configure_compilation(config: VllmConfig) -> None:
 
     compilation = config.compilation_config
     compilation.cudagraph_capture_sizes = []
+    config.kernel_config.enable_jit_warmup = False  # it would only exercise the sampler, which is plain torch
     if config.lora_config:
         compilation.mode = CompilationMode.NONE  # vLLM's CPU LoRA code cannot be traced
     elif compilation.mode == CompilationMode.VLLM_COMPILE:

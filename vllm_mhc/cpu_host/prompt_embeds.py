@@ -24,13 +24,15 @@ class PromptEmbedsState(DefaultModelState):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.prompts: dict[str, tuple[Tensor, Tensor]] = {}  # embeddings, and the positions that use them
+        # By request: the position of its first embedding, the embeddings, and which of them to use.
+        self.prompts: dict[str, tuple[int, Tensor, Tensor]] = {}
 
     def add_request(self, req_index: int, request: NewRequestData) -> None:
         super().add_request(req_index, request)
         if (embeds := request.prompt_embeds) is not None:
-            is_token = torch.tensor(request.prompt_is_token_ids or [False] * len(embeds))
-            self.prompts[request.req_id] = embeds.to(self.dtype), ~is_token
+            offset = getattr(request, "prompt_embeds_offset", 0)  # vLLM 0.36 leaves out a cached prefix
+            is_token = torch.tensor(request.prompt_is_token_ids or [False] * len(embeds), dtype=torch.bool)
+            self.prompts[request.req_id] = offset, embeds.to(self.dtype), ~is_token
 
     def remove_request(self, req_id: str) -> None:
         super().remove_request(req_id)
@@ -40,8 +42,9 @@ class PromptEmbedsState(DefaultModelState):
         inputs = self.model.embed_input_ids(batch.input_ids)
         for index, req_id in enumerate(batch.req_ids):
             if req_id in self.prompts:
-                first = batch.num_computed_tokens_np[index]
+                offset, *tensors = self.prompts[req_id]
+                first = batch.num_computed_tokens_np[index] - offset
                 chunk = slice(first, first + batch.num_scheduled_tokens[index])
-                embeds, given = (tensor[chunk] for tensor in self.prompts[req_id])
+                embeds, given = (tensor[chunk] for tensor in tensors)
                 inputs.narrow(0, int(batch.query_start_loc_np[index]), len(embeds))[given] = embeds[given]
         return {**super().prepare_inputs(batch, req_states), "input_ids": None, "inputs_embeds": inputs}

@@ -22,6 +22,8 @@ from vllm.v1.worker.cpu import logprob, sampler
 from vllm_mhc.cpu_host import batch_ops, layers, sampling_ops
 from vllm_mhc.cpu_host.prompt_embeds import PromptEmbedsState
 
+WARM_UP_TOKENS = 32
+
 
 class Worker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -44,9 +46,13 @@ class Worker(CPUWorker):
         if self.model_config.enable_prompt_embeds and runner.is_first_pp_rank:
             runner.model_state = PromptEmbedsState(self.vllm_config, runner.model, None, self.device)
 
+    def _should_warm_up_model(self) -> bool:
+        """Whether to run the largest batch, which is slow and only needed to size the cache from what is left."""
+        return self.cache_config.kv_cache_memory_bytes is None
+
     def compile_or_warm_up_model(self) -> Any:
-        if not self._should_warm_up_model():
-            self.execute_dummy_batch()  # a model that needs a missing kernel must fail now, not on a request
+        # Compile now. Eager or not, a model that needs a missing kernel must fail here and not on a request.
+        self.model_runner._dummy_run(min(WARM_UP_TOKENS, self.scheduler_config.max_num_batched_tokens))
         return super().compile_or_warm_up_model()
 
 
