@@ -51,8 +51,10 @@ def configure(parser):
 
 
 @pytest.fixture(autouse=True)
-def _not_enabled(monkeypatch):
+def _disabled_and_quick(monkeypatch):
     monkeypatch.setattr(opt_in, "_enabled", False)
+    # vLLM would start a process for each model class that it inspects.
+    monkeypatch.setattr("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect())
 
 
 def offline_config(model, **options):

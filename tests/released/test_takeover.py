@@ -26,10 +26,14 @@ def backend(monkeypatch):
     monkeypatch.setattr(ops, "warm_up", lambda *_: "cpu")
 
 
+def expected_sites(family, platform):
+    return [site for site in sites_for(family, platform) if site.is_expected()]
+
+
 def state(family, platform):
     from vllm.model_executor.custom_op import op_registry_oot
 
-    return [(getattr(*site.find()), op_registry_oot.get(site.name)) for site in sites_for(family, platform)]
+    return [(getattr(*site.find()), op_registry_oot.get(site.name)) for site in expected_sites(family, platform)]
 
 
 def only_line(log):
@@ -39,9 +43,9 @@ def only_line(log):
 
 @pytest.mark.parametrize(("family", "platform"), IN_VLLM)
 def test_no_patched_name_has_moved(family, platform):
-    sites, before = SITES[family, platform], state(family, platform)
+    sites, before = expected_sites(family, platform), state(family, platform)
     for _ in range(2):  # as for a second engine in the process
-        assert patch(sites, SPECS[family]) == list(sites)
+        assert patch(SITES[family, platform], SPECS[family]) == sites
     changed = [now != then for now, then in zip(state(family, platform), before, strict=True)]
     assert all(changed[index] for index, site in enumerate(sites) if not isinstance(site.replacement, bool))
 

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pkgutil import resolve_name
 from typing import Any
 
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from vllm_mhc.configs.spec import MhcSpec
@@ -23,11 +24,14 @@ class Site:
 
     target: str
     replacement: Any
-    since: str | None = field(default=None, kw_only=True)  # the first vLLM release known to have it
+    releases: str = field(default="", kw_only=True)  # the vLLM releases that must have it, if not all
 
     @property
     def name(self) -> str:
         return self.target.partition(":")[2]
+
+    def is_expected(self) -> bool:
+        return Version(version("vllm")).base_version in SpecifierSet(self.releases)
 
     def find(self) -> tuple[Any, str]:
         """The module or class that holds the target, and the target's name there."""
@@ -92,19 +96,18 @@ def _bind(replacement: Callable[..., Any], spec: MhcSpec) -> Callable[..., Any]:
 
 def patch(sites: Iterable[Site], spec: MhcSpec) -> list[Site]:
     """Replace every site that this release has, and return those. On any mismatch, replace none and raise."""
-    release = Version(version("vllm"))
     steps, faults = {}, []
     for site in sites:
         try:
             steps[site] = site.prepare(spec)
         except (ImportError, AttributeError) as error:
-            if site.since is None or release.release >= Version(site.since).release:
+            if site.is_expected():
                 faults.append(f"{site.target} cannot be found ({error})")
         except CallSiteError as error:
             faults.append(f"{site.target} {error}")
     if faults:
         raise CallSiteError(
-            f"vllm-mhc cannot take over this model's mHC in vLLM {release}, and has changed nothing: "
+            f"vllm-mhc cannot take over this model's mHC in vLLM {version('vllm')}, and has changed nothing: "
             f"{'; '.join(faults)}. Use a supported release, or serve the model without --plugin mhc"
         )
     for step in steps.values():

@@ -22,9 +22,10 @@ _HEAD = Op(f"{_OPS}:HCHeadOp", calls.head)
 _V4_OPS = (_PRE, _POST, _POST_PRE, _HEAD)
 
 
-def _hy_layers(vendor: str, since: str | None = None) -> list[Site]:
+def _hy_layers(vendor: str, releases: str = "") -> list[Site]:
     layers = {"Pre": methods.hy_pre, "Post": methods.hy_post, "Head": methods.hy_head}
-    return [Site(f"{_HY}.{vendor}.hc:HYV4HC{kind}Layer.forward", ours, since=since) for kind, ours in layers.items()]
+    module = f"{_HY}.{vendor}.hc"
+    return [Site(f"{module}:HYV4HC{kind}Layer.forward", ours, releases=releases) for kind, ours in layers.items()]
 
 
 # The platform None stands for those not listed, as vLLM's own `else` does.
@@ -37,7 +38,7 @@ SITES: dict[tuple[Family, str | None], tuple[Site, ...]] = {
         Site(f"{_V4}.nvidia.model:mhc_pre_tilelang", calls.pre),
         Site(f"{_V4}.nvidia.model:mhc_pre_broadcast_tilelang", calls.pre_broadcast),
         Site(f"{_V4}.nvidia.model:mhc_fused_post_pre_tilelang", calls.post_pre),
-        Site(f"{_V4}.nvidia.model:mhc_fused_post_pre_tilelang_reuse_residual", calls.post_pre, since="0.35"),
+        Site(f"{_V4}.nvidia.model:mhc_fused_post_pre_tilelang_reuse_residual", calls.post_pre, releases=">=0.35"),
         *(
             Site(f"{_V4}.nvidia.{module}:{name}", ours)
             for module in ("model", "mtp", "dspark")
@@ -54,33 +55,33 @@ SITES: dict[tuple[Family, str | None], tuple[Site, ...]] = {
     (V41, "rocm"): (
         _DELAYED,
         _POST,
-        Site(f"{_V41}.amd.dspark:mhc_post_torch", calls.post),
-        Switch(f"{_V41}.amd.model:HAS_AITER_MHC_FUSED_POST_PRE_DELAYED_RMS_NORM", False, since="0.35"),
-        Switch(f"{_V41}.amd.model:supports_mhc_overlap", False, since="0.35"),
-        Switch(f"{_V41}.amd.model:supports_mhc_seam", False, since="0.35"),
+        Site(f"{_V41}.amd.dspark:mhc_post_torch", calls.post, releases="<0.36"),
+        Switch(f"{_V41}.amd.model:HAS_AITER_MHC_FUSED_POST_PRE_DELAYED_RMS_NORM", False, releases=">=0.35"),
+        Switch(f"{_V41}.amd.model:supports_mhc_overlap", False, releases=">=0.35"),
+        Switch(f"{_V41}.amd.model:supports_mhc_seam", False, releases=">=0.35"),
     ),
     (V41, None): (
         Site(f"{_V41}.nvidia.model:mhc_pre_delayed_tilelang", calls.delayed_pre),
         Site(f"{_V41}.nvidia.model:mhc_shifted_post_pre", calls.delayed_post_pre),
         Site(f"{_V41}.nvidia.model:mhc_post_tilelang", calls.post),
         Site(f"{_V41}.nvidia.dspark:mhc_post_tilelang", calls.post),
-        Switch(f"{_V41}.nvidia.model:use_ampere_mhc", False, since="0.35"),
-        Switch(f"{_V41}.nvidia.model:mhc_boundary_weight", None, since="0.35"),
-        Switch(f"{_V41}.nvidia.model:supports_mhc_overlap", False, since="0.35"),
-        Switch(f"{_V41}.nvidia.model:supports_ampere_mhc_overlap", False, since="0.35"),
-        Switch(f"{_V41}.nvidia.dspark:supports_ampere_mhc_overlap", False, since="0.35"),
+        Switch(f"{_V41}.nvidia.model:use_ampere_mhc", False, releases=">=0.35"),
+        Switch(f"{_V41}.nvidia.model:mhc_boundary_weight", None, releases=">=0.35"),
+        Switch(f"{_V41}.nvidia.model:supports_mhc_overlap", False, releases=">=0.35"),
+        Switch(f"{_V41}.nvidia.model:supports_ampere_mhc_overlap", False, releases=">=0.35"),
+        Switch(f"{_V41}.nvidia.dspark:supports_ampere_mhc_overlap", False, releases=">=0.35"),
     ),
     (V41, "npu"): (
         Site(f"{_ASCEND}.deepseek_v41.model:DeepseekV41DecoderLayer.hc_pre", methods.ascend_pre),
         Site(f"{_ASCEND}.deepseek_v41.model:DeepseekV41DecoderLayer.hc_post", methods.ascend_post),
-        Switch(f"{_ASCEND}.deepseek_v41.model:supports_deepgemm_mega_mhc", False, since="0.35"),
+        Switch(f"{_ASCEND}.deepseek_v41.model:supports_deepgemm_mega_mhc", False, releases=">=0.35"),
     ),
     (GLM, None): (
         _PRE,
         _POST,
         _POST_PRE,
-        Switch(f"{_GLM}:mega_mhc_supported", False, since="0.35"),
-        Switch(f"{_GLM}:specialized_decode_config", None, since="0.35"),
+        Switch(f"{_GLM}:mega_mhc_supported", False, releases=">=0.35"),
+        Switch(f"{_GLM}:specialized_decode_config", None, releases=">=0.35"),
     ),
     (GLM, "npu"): (
         Site(f"{_ASCEND}.glm5next.model:Glm5NextDecoderLayer.hc_pre", methods.ascend_glm_pre),
@@ -90,10 +91,13 @@ SITES: dict[tuple[Family, str | None], tuple[Site, ...]] = {
     ),
     (HY, "rocm"): (
         *_hy_layers("nvidia"),  # which ROCm shares in vLLM 0.30
-        *_hy_layers("amd", since="0.35"),
-        Switch(f"{_HY}.amd.model:triton_ihc_supported", False, since="0.35"),
+        *_hy_layers("amd", releases=">=0.35"),
+        Switch(f"{_HY}.amd.model:triton_ihc_supported", False, releases=">=0.35"),
     ),
-    (HY, None): (*_hy_layers("nvidia"), Switch("vllm._custom_ops:hy_v4_ihc_boundary_supported", False, since="0.35")),
+    (HY, None): (
+        *_hy_layers("nvidia"),
+        Switch("vllm._custom_ops:hy_v4_ihc_boundary_supported", False, releases=">=0.35"),
+    ),
     (HY, "npu"): (),
 }
 

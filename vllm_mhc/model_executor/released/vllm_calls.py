@@ -165,9 +165,10 @@ def delayed_op(
     gate = (fn, hc_scale, hc_base, rms_eps, hc_pre_eps, hc_sinkhorn_eps, hc_post_mult_value, sinkhorn_repeat)
     if sublayer_out is not None:
         assert post_layer_mix is not None and comb_res_mix is not None
-        update = (sublayer_out, residual, post_layer_mix, comb_res_mix)
         if x is None:
-            return delayed_post_pre(spec, *update, *gate, pre_mix, norm_weight, norm_eps)[:-1]
-        residual = post(spec, *update)
+            return delayed_post_pre(
+                spec, sublayer_out, residual, post_layer_mix, comb_res_mix, *gate, pre_mix, norm_weight, norm_eps
+            )[:-1]
+        residual = post(spec, sublayer_out, residual, post_layer_mix, comb_res_mix)
     return residual, *delayed_pre(spec, residual, *gate, pre_mix, x, norm_weight, norm_eps)
 # fmt: on
