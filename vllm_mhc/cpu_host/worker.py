@@ -58,9 +58,8 @@ class Worker(CPUWorker):
 
 @cache
 def install_ops() -> None:
-    for op in (*batch_ops.OPS, *sampling_ops.OPS):
-        setattr(torch.ops._C, op.__name__, op)
-    torch.ops._C.init_cpu_memory_env = lambda numa_nodes: None
+    ops = {op.__name__: op for op in (*batch_ops.OPS, *sampling_ops.OPS)}
+    vars(torch.ops._C).update(ops, init_cpu_memory_env=lambda numa_nodes: None)
     # vLLM's own choice would be Triton wherever that imports, and C++ on some processors.
     sampler.apply_top_k_top_p = lambda logits, k, p, **_: apply_top_k_top_p_pytorch(logits, k, p, True)
     # These would be compiled, even by an eager engine, while the first request that needs them waits.
