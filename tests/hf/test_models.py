@@ -57,6 +57,14 @@ def test_each_family_matches_the_oracle_and_saves_what_it_loaded(family, tmp_pat
     assert before.items() <= after.items()
 
 
+def test_saving_one_file_over_shards_leaves_no_stale_index(llama, tmp_path):
+    model = load(llama.folder)
+    model.save_pretrained(tmp_path, max_shard_size="1MB")
+    assert (tmp_path / "model.safetensors.index.json").exists()
+    model.save_pretrained(tmp_path)
+    assert [path.name for path in tmp_path.glob("model*")] == ["model.safetensors"]
+
+
 def test_the_mean_exit_matches_the_oracle(tmp_path):
     tiny = save_mhc_model("llama", tmp_path, streams=3, exit="mean")
     torch.testing.assert_close(logprobs(load(tiny.folder), TOKENS), logprobs(tiny.oracle(), TOKENS), atol=1e-4, rtol=0)
@@ -150,6 +158,7 @@ def test_a_bad_tensor_stops_the_load(editable, name, tensor, message):
         ({"hc_exit": "mean"}, "unexpected mHC tensor model.hc_head"),
         ({"hc_mult": 2}, "config.json calls for"),
         ({"hc_mult": "4"}, "hc_mult is '4'"),
+        ({"hidden_size": "128"}, "config.json: .*hidden_size"),
         ({"hc_eps": ...}, "hc_eps is missing"),
         ({"hc_transpose_res": "false"}, "hc_transpose_res is 'false'"),
         ({"hc_transpose": False}, "'hc_transpose' is not an mHC option"),

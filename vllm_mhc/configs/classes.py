@@ -8,6 +8,7 @@ import re
 from typing import Any
 
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from transformers import TOKENIZER_MAPPING, AutoTokenizer, PreTrainedConfig
 
 from vllm_mhc.configs.backbones import ARCHITECTURES, BACKBONES, XING_MODEL_TYPE, Backbone
@@ -49,7 +50,10 @@ def _config_class(name: str, model_type: str, backbone: Backbone, keys: type[Mhc
     base = getattr(transformers, f"{backbone.prefix}Config")
 
     def __init__(self: Any, **kwargs: Any) -> None:
-        base.__init__(self, **kwargs)
+        try:
+            base.__init__(self, **kwargs)
+        except StrictDataclassError as error:
+            raise CheckpointError(f"config.json: {error}") from None
         self.model_type = backbone.model_type
         expected = [ARCHITECTURES[model_type]]
         # vLLM picks the model class by this key alone, so the backbone's own name would bypass mHC.

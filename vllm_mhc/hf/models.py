@@ -1,11 +1,13 @@
 """MhcLlamaForCausalLM and its siblings: each backbone's own transformers model, with mHC residuals."""
 
 import sys
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 import transformers
 from transformers import PreTrainedModel
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from vllm_mhc.configs.backbones import ARCHITECTURES, XING_MODEL_TYPE
 from vllm_mhc.configs.classes import CONFIG_CLASSES
@@ -50,6 +52,13 @@ class MhcForCausalLM:
         values = initial_tensors(self.config.mhc_layout())
         for name, parameter in self.mhc_parameters().items():
             parameter.copy_(torch.from_numpy(values[self._our_name(name)]))
+
+    def save_pretrained(self, save_directory: str | Path, *args: Any, **kwargs: Any) -> None:
+        super().save_pretrained(save_directory, *args, **kwargs)  # type: ignore[misc]
+        # Saving one file over a converted checkpoint deletes its shards but not their index, which vLLM would follow.
+        folder = Path(save_directory)
+        if (folder / SAFE_WEIGHTS_NAME).exists() and not any(folder.glob("model-*-of-*.safetensors")):
+            (folder / SAFE_WEIGHTS_INDEX_NAME).unlink(missing_ok=True)
 
     def _our_name(self, name: str) -> str:
         return name.replace(f"_hc.{self.site_prefix}", "_hc.")
