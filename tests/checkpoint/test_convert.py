@@ -104,8 +104,7 @@ def test_smollm2_keeps_its_greedy_tokens_and_logprobs(dest):
     tokens = original.generate(torch.tensor(prompts[:1]), max_new_tokens=24, do_sample=False)[0].tolist()
     expected, actual = logprobs(original, tokens), logprobs(converted, tokens)
     assert actual.argmax(-1)[len(prompts[0]) - 1 : -1].tolist() == tokens[len(prompts[0]) :]
-    print("MAXDIFF", (actual - expected).abs().max(), (actual - expected).abs().mean())
-    torch.testing.assert_close(actual, expected, atol=3e-4, rtol=0)
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
 
 
 def test_shards_are_copied_as_files(source, dest, tmp_path):

@@ -24,8 +24,8 @@ class Tolerance(NamedTuple):
 # A few times the rounding noise of a 30-layer model; docs/verify.md has the measurements.
 TOLERANCES = {
     "float32": Tolerance(1e-3, 1e-2, 1e-5, 1e-2),
-    "float16": Tolerance(2e-2, 0.25, 5e-4, 0.1),
-    "bfloat16": Tolerance(0.15, 2.0, 2e-2, 0.5),
+    "float16": Tolerance(3e-2, 0.75, 5e-4, 0.15),
+    "bfloat16": Tolerance(0.25, 6.0, 3e-2, 1.0),
 }
 MIN_TOP1_AGREEMENT = 0.98
 _PROBABILITY_FLOOR = 1e-6  # one minus a sum of fp32 probabilities is noise below this

@@ -119,7 +119,8 @@ def _mhc_shard(tensors: dict[str, NDArray[np.float32]]) -> _Shard:
 
 
 def _write_shards(shards: list[_Shard], folder: Path) -> None:
-    weight_map, total = {}, sum(shard.size for shard in shards)
+    weight_map: dict[str, str] = {}
+    total = sum(shard.size for shard in shards)
     with tqdm(total=total, desc="Converting", unit="B", unit_scale=True) as progress:
         for number, shard in enumerate(shards, 1):
             file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"

@@ -46,7 +46,8 @@ def read_prompts(path: Path) -> list[str]:
 
 def read_saved(path: Path, vocab_size: int) -> list[Saved]:
     """JSON Lines of `token_ids`, `logprobs` and, optionally, `top_ids`."""
-    return [_saved(parse_object(line, place), place, vocab_size) for place, line in _lines(path)]
+    records = ((place, parse_object(line, f"{place} (each line is one whole record)")) for place, line in _lines(path))
+    return [_saved(record, place, vocab_size) for place, record in records]
 
 
 def _saved(record: dict[str, Any], place: str, vocab_size: int) -> Saved:
