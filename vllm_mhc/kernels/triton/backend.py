@@ -35,7 +35,7 @@ def find_chip(problem: Problem) -> Chip:
     if problem.device.type not in _ACCELERATORS and not _INTERPRETED:
         raise BackendError("it needs a GPU or an NPU; with TRITON_INTERPRET=1 it takes CPU tensors, slowly")
     with _on(problem.device):
-        chip = table.chip_for(problem)
+        chip = table.interpreter_chip(problem.hidden) if _INTERPRETED else table.device_chip(problem)
     # A token's bits depend on the launch alone, so one launch for every batch keeps them the same.
     return chip._replace(launches=chip.launches[-1:]) if problem.batch_invariant else chip
 
@@ -77,9 +77,9 @@ class TritonBackend(Backend):
             mix_group=launch.mix_group,
             jobs=mix_jobs + launch.tile // launch.group,
             lag=triton.cdiv(launch.lag, splits),
-            precision=("tf32x3" if problem.dtype.itemsize == 4 else "tf32") if chip.ptx or _INTERPRETED else "ieee",
+            precision=("tf32x3" if problem.dtype.itemsize == 4 else "tf32") if chip.tf32 else "ieee",
             ptx=chip.ptx,
-            strided=chip.cores > 0,
+            npu=chip.cores > 0,
             overlap=chip.overlap and not launch.lag,
         )
 

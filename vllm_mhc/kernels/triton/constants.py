@@ -23,7 +23,7 @@ class Tiling(NamedTuple):
     lag: int  # in tiles
     precision: str  # of tl.dot
     ptx: bool  # whether NVIDIA's instructions may be named
-    strided: bool  # whether a program may have several pieces of work
+    npu: bool  # no warps, and one program for each core
     overlap: bool  # programmatic dependent launch
 
 

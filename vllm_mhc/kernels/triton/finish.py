@@ -11,10 +11,14 @@ NO_GAIN, STREAM_GAIN, FP32_GAIN = tl.constexpr(0), tl.constexpr(1), tl.constexpr
 
 
 @triton.jit
-def _entries(first, COUNT: tl.constexpr, EACH: tl.constexpr):
-    """EACH entries for each of COUNT tokens, in one row so that every thread gets its own: (token, position)."""
-    position = tl.arange(0, COUNT * EACH)[None, :]
-    return first + position // EACH, position
+def _entries(first, COUNT: tl.constexpr, EACH: tl.constexpr, S: tl.constexpr):
+    """The indices (token, entry) of EACH entries for each of COUNT tokens."""
+    if S.npu:  # a rectangle moves in one copy
+        token, entry = tl.arange(0, COUNT)[:, None], tl.arange(0, EACH)[None, :]
+    else:  # in one row, every thread gets an entry of its own
+        position = tl.arange(0, COUNT * EACH)[None, :]
+        token, entry = position // EACH, position % EACH
+    return first + token, entry
 
 
 @triton.jit
@@ -29,26 +33,27 @@ def _per_token(values, S: tl.constexpr):
 
 @triton.jit
 def _logits(
-    partials, alpha, bias, first, token, logit, wanted, tokens, COUNT: tl.constexpr, S: tl.constexpr, M: tl.constexpr
+    partials, alpha, bias, first, token, logit, real, tokens, COUNT: tl.constexpr, S: tl.constexpr, M: tl.constexpr
 ):
     """Sum the splits, in an order that is fixed at compile time, and apply the norm, alpha and bias."""
     stride: tl.constexpr = S.logits + 1
     split = tl.arange(0, padded(S.splits))
+    record = partials + (token[None, :, :] * S.splits + split[:, None, None]) * stride
+    exists = (split[:, None, None] < S.splits) & (token[None, :, :] < tokens) & real[None, :, :]
     # Past L1: neighbouring records share cache lines, and other SMs may still be writing those.
-    record = partials + (token * S.splits + split[:, None]) * stride
-    products = tl.load(record + logit, wanted & (split[:, None] < S.splits), 0.0, cache_modifier=".cg")
+    products = tl.load(record + logit[None, :, :], exists, 0.0, cache_modifier=".cg")
     squares = ()
     for t in tl.static_range(COUNT):
         ends = partials + ((first + t) * S.splits + split) * stride + S.logits
         squares += (tl.load(ends, (first + t < tokens) & (split < S.splits), 0.0, cache_modifier=".cg"),)
-    scale = tl.load(alpha + tl.minimum(logit // S.streams, 2), wanted, 0.0)
-    shift = tl.load(bias + logit, wanted, 0.0)
+    scale = tl.load(alpha + tl.minimum(logit // S.streams, 2), real, 0.0)
+    shift = tl.load(bias + logit, real, 0.0)
     # Token by token, as scalars. Summed as one tile, they can drag Sinkhorn into a layout that spans warps.
-    total = tl.zeros_like(shift)
+    total = tl.zeros(token.shape, tl.float32)
     for t in tl.static_range(COUNT):
         total = tl.where(token == first + t, tl.sum(squares[t]), total)
     inv_rms = tl.rsqrt(total / (S.streams * S.hidden) + M.norm_eps)
-    return tl.fma(tl.sum(products, 0, keep_dims=True) * inv_rms, scale, shift)
+    return tl.sum(products, 0) * inv_rms * scale + shift
 
 
 @triton.jit
@@ -56,16 +61,15 @@ def _gates(partials, alpha, bias, pre_mix, h_post, h_pre, first, tokens, S: tl.c
     """Store h_post and a delayed h_pre, and return the collapse's weight for each stream."""
     n: tl.constexpr = S.streams
     count: tl.constexpr = min(2 * n, S.logits)
-    token, position = _entries(first, S.group, padded(count))
-    logit = position % padded(count)
-    wanted = (token < tokens) & (logit < count)
-    gates = tl.sigmoid(_logits(partials, alpha, bias, first, token, logit, wanted, tokens, S.group, S, M))
+    token, logit = _entries(first, S.group, padded(count), S)
+    real, live = logit < count, token < tokens
+    gates = tl.sigmoid(_logits(partials, alpha, bias, first, token, logit, real, tokens, S.group, S, M))
     if h_post is not None:
-        tl.store(h_post + token * n + logit - n, gates * M.post_scale + M.post_eps, wanted & (logit >= n))
+        tl.store(h_post + token * n + logit - n, gates * M.post_scale + M.post_eps, live & real & (logit >= n))
     gates += M.pre_eps
     if pre_mix is not None:
-        tl.store(h_pre + token * n + logit, gates, wanted & (logit < n))
-        gates = tl.load(pre_mix + token * n + logit, wanted & (logit < n), 0.0)
+        tl.store(h_pre + token * n + logit, gates, live & (logit < n))
+        gates = tl.load(pre_mix + token * n + logit, live & (logit < n), 0.0)
     weights = ()
     for i in tl.static_range(n):
         weights += (_per_token(tl.where(logit == i, gates, 0.0), S),)
@@ -112,10 +116,16 @@ def _collapse(x, weights, gain, gain32, gain_kind, h_in, token, live, S: tl.cons
 
 
 @triton.jit
-def _normalize(matrix, real, AXIS: tl.constexpr, EPS: tl.constexpr, S: tl.constexpr):
-    total = tl.sum(matrix, AXIS, keep_dims=True) + EPS
-    if real is not None:
-        total = tl.where(real, total, 1.0)
+def _unless_padding(matrix, other, S: tl.constexpr):
+    if padded(S.streams) != S.streams:
+        real = tl.arange(0, padded(S.streams)) < S.streams
+        matrix = tl.where(real[None, :, None] & real[None, None, :], matrix, other)
+    return matrix
+
+
+@triton.jit
+def _normalize(matrix, AXIS: tl.constexpr, EPS: tl.constexpr, S: tl.constexpr):
+    total = _unless_padding(tl.sum(matrix, AXIS, keep_dims=True) + EPS, 1.0, S)
     if S.ptx and EPS > 1e-30:  # no divisor is subnormal, so a division's range checks can leave this serial chain
         matrix *= tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [total], tl.float32, True, 1)
     else:
@@ -124,23 +134,16 @@ def _normalize(matrix, real, AXIS: tl.constexpr, EPS: tl.constexpr, S: tl.conste
 
 
 @triton.jit
-def _sinkhorn(logits, real, S: tl.constexpr, M: tl.constexpr):
-    """On (tokens, n, n). `real` marks the entries that are not padding, or is None if all are."""
+def _sinkhorn(logits, S: tl.constexpr, M: tl.constexpr):
+    """On (tokens, n, n), with n padded to a power of two."""
     if M.clamped:  # comparisons let NaN through
         logits = tl.where(logits < M.clamp_low, M.clamp_low, tl.where(logits > M.clamp_high, M.clamp_high, logits))
-    if real is not None:
-        logits = tl.where(real, logits, -3e38)
+    logits = _unless_padding(logits, -3e38, S)
     matrix = tl.exp(logits - tl.max(logits, 2, keep_dims=True))
-    if M.softmax_start:
-        matrix = _normalize(matrix, real, 2, 0.0, S) + M.hc_eps
-    else:
-        matrix = _normalize(matrix, real, 2, M.hc_eps, S)
-    if real is not None:
-        matrix = tl.where(real, matrix, 0.0)
-    matrix = _normalize(matrix, real, 1, M.hc_eps, S)
+    matrix = _normalize(matrix, 2, 0.0, S) + M.hc_eps if M.softmax_start else _normalize(matrix, 2, M.hc_eps, S)
+    matrix = _normalize(_unless_padding(matrix, 0.0, S), 1, M.hc_eps, S)
     for _ in range(M.num_iters - 1):
-        matrix = _normalize(matrix, real, 2, M.hc_eps, S)
-        matrix = _normalize(matrix, real, 1, M.hc_eps, S)
+        matrix = _normalize(_normalize(matrix, 2, M.hc_eps, S), 1, M.hc_eps, S)
     return matrix
 
 
@@ -148,17 +151,17 @@ def _sinkhorn(logits, real, S: tl.constexpr, M: tl.constexpr):
 def _residual_mix(partials, alpha, bias, h_res, first, tokens, S: tl.constexpr, M: tl.constexpr):
     n: tl.constexpr = S.streams
     side: tl.constexpr = padded(n)
-    token, position = _entries(first, S.mix_group, side * side)
-    i, j = position // side % side, position % side
-    real = (i < n) & (j < n)
-    wanted = real & (token < tokens)
+    token, entry = _entries(first, S.mix_group, side * side, S)
+    i, j = entry // side, entry % side
+    real = entry < n * n if side == n else (i < n) & (j < n)
+    row_major = entry if side == n else i * n + j  # the same, but the compiler sees that it is contiguous
     if M.identity:
         matrix = tl.where(i == j, 1.0, 0.0)
     else:
-        logits = _logits(partials, alpha, bias, first, token, 2 * n + i * n + j, wanted, tokens, S.mix_group, S, M)
+        logits = _logits(partials, alpha, bias, first, token, 2 * n + row_major, real, tokens, S.mix_group, S, M)
         square = logits.reshape(S.mix_group, side, side)
-        matrix = _sinkhorn(square, None if side == n else real.reshape(square.shape), S, M).reshape(real.shape)
-    tl.store(h_res + token * (n * n) + (i * n + j if M.transpose_res else j * n + i), matrix, wanted)
+        matrix = _sinkhorn(square, S, M).reshape(logits.shape)
+    tl.store(h_res + token * (n * n) + (row_major if M.transpose_res else j * n + i), matrix, real & (token < tokens))
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """The four kernels. A pointer that is None removes its step at compile time; only `tokens` varies between calls.
 
-The kernels without a hand-over stride over their work, so that the grid may be as small as an NPU's core count.
+On an NPU a program takes several turns, as the grid is no larger than the core count.
 """
 
 import triton
@@ -20,7 +20,7 @@ def _turns(tokens, per_tile, S: tl.constexpr):
 def mhc_post(x, h_res, h_out, h_post, x_next, tokens, S: tl.constexpr):
     if S.overlap:
         await_earlier_kernels()
-    for turn in range(_turns(tokens, S.splits, S) if S.strided else 1):
+    for turn in range(_turns(tokens, S.splits, S) if S.npu else 1):
         work = tl.program_id(0) + turn * tl.num_programs(0)
         token, live = token_range(work // S.splits * S.tile, tokens, S.tile)
         column = work % S.splits * S.block + tl.arange(0, S.block)[None, :]
@@ -33,7 +33,7 @@ def mhc_post(x, h_res, h_out, h_post, x_next, tokens, S: tl.constexpr):
 def mhc_project(x, h_res, h_out, h_post, x_next, phi, partials, tokens, S: tl.constexpr):
     if S.overlap:
         await_earlier_kernels()
-    for turn in range(_turns(tokens, S.splits, S) if S.strided else 1):
+    for turn in range(_turns(tokens, S.splits, S) if S.npu else 1):
         work = tl.program_id(0) + turn * tl.num_programs(0)
         project(x, h_res, h_out, h_post, x_next, phi, partials, tokens, work // S.splits, work % S.splits, S)
 
@@ -50,7 +50,7 @@ def mhc_finish(
             if gain_kind == STREAM_GAIN:
                 prefetch(gain, S.hidden)
         await_earlier_kernels()
-    for turn in range(_turns(tokens, S.jobs, S) if S.strided else 1):
+    for turn in range(_turns(tokens, S.jobs, S) if S.npu else 1):
         work = tl.program_id(0) + turn * tl.num_programs(0)
         finish(
             streams, partials, alpha, bias, gain, gain32, gain_kind, pre_mix, h_in, next_post, next_res, next_pre,

@@ -65,15 +65,19 @@ def post(block, mixes, x_next, token, column, mask, S: tl.constexpr):
 
 @triton.jit
 def _multiply(streams, weights, products, S: tl.constexpr):
-    """One product, batched over the streams. Triton gives each warp its own, so no operand is read twice."""
     n: tl.constexpr = S.streams
-    stream = tl.arange(0, padded(n))[:, None, None]
-    stacked = tl.zeros((padded(n), streams[0].shape[0], streams[0].shape[1]), tl.float32)
-    for i in tl.static_range(n):
-        stacked = tl.where(stream == i, streams[i].to(tl.float32).reshape(1, S.tile, S.block), stacked)
-    if S.precision == "tf32":  # which holds 16-bit streams exactly
-        weights = nearest_tf32(weights)
-    return tl.dot(stacked, weights, products, input_precision=S.precision)
+    if S.npu:  # the compiler for Ascend 950 crashes on a batched product
+        for i in tl.static_range(n):
+            products = tl.dot(streams[i].to(tl.float32), weights[i], products, input_precision=S.precision)
+    else:  # batched over the streams: Triton gives each warp its own, so no operand is read twice
+        stream = tl.arange(0, padded(n))[:, None, None]
+        stacked = tl.zeros((padded(n), streams[0].shape[0], streams[0].shape[1]), tl.float32)
+        for i in tl.static_range(n):
+            stacked = tl.where(stream == i, streams[i].to(tl.float32).reshape(1, S.tile, S.block), stacked)
+        if S.precision == "tf32":  # which holds 16-bit streams exactly
+            weights = nearest_tf32(weights)
+        products = tl.dot(stacked, weights, products, input_precision=S.precision)
+    return products
 
 
 @triton.jit
@@ -101,12 +105,17 @@ def _squares(streams, S: tl.constexpr):
 
 @triton.jit
 def _load_phi(phi, first_column, S: tl.constexpr):
-    """As (stream, column, logit)."""
-    stream = tl.arange(0, padded(S.streams))[:, None, None]
-    column = first_column + tl.arange(0, S.block)[None, :, None]
-    logit = tl.arange(0, S.width)[None, None, :]
-    exists = (stream < S.streams) & within(column, S) & (logit < S.logits)
-    return tl.load(phi + (logit * S.streams + stream) * S.hidden + column, exists, 0.0)
+    """As (stream, column, logit); on an NPU, as one (column, logit) for each stream."""
+    n: tl.constexpr = S.streams
+    column = first_column + tl.arange(0, S.block)[:, None]
+    logit = tl.arange(0, S.width)[None, :]
+    exists = within(column, S) & (logit < S.logits)
+    if S.npu:
+        weights = load_streams(phi, logit, column, exists, S, "")
+    else:
+        stream = tl.arange(0, padded(n))[:, None, None]
+        weights = tl.load(phi + (logit * n + stream) * S.hidden + column, exists & (stream < n), 0.0)
+    return weights
 
 
 @triton.jit
@@ -127,7 +136,7 @@ def project(x, h_res, h_out, h_post, x_next, phi, partials, tokens, tile, split,
     if S.chunk == S.block:  # one step, all latency: every load is under way before any is used
         weights = _load_phi(phi, first_column, S)
 
-    products = tl.zeros((padded(S.streams), rows, width), tl.float32)
+    products = tl.zeros((rows, width) if S.npu else (padded(S.streams), rows, width), tl.float32)
     squares = tl.zeros((rows, runs), tl.float32)
     for start in range(0, S.chunk, S.block):
         here, ahead = column + start, column + start + S.block
@@ -144,5 +153,6 @@ def project(x, h_res, h_out, h_post, x_next, phi, partials, tokens, tile, split,
 
     logit = tl.arange(0, width)[None, :]
     record = partials + (token * S.splits + split) * (S.logits + 1)
-    tl.store(record + logit, _add_streams(products.permute(1, 2, 0)), live & (logit < S.logits))
+    total = products if S.npu else _add_streams(products.permute(1, 2, 0))
+    tl.store(record + logit, total, live & (logit < S.logits))
     tl.store(record + S.logits, tl.sum(squares, 1, keep_dims=True), live)

@@ -31,9 +31,10 @@ class Launch(NamedTuple):
 class Chip(NamedTuple):
     launches: tuple[Launch, ...]  # by rising max_tokens, for n = 4 and 16-bit streams
     post: Launch = Launch(ANY_TOKENS, tile=1, block=1024, chunk=1024)
-    ptx: bool = False  # NVIDIA's instructions and TF32 tensor cores
+    tf32: bool = True  # whether tl.dot may use it
+    ptx: bool = True  # whether NVIDIA's instructions may be named
     overlap: bool = False  # programmatic dependent launch
-    cores: int = 0  # the largest grid, if not 0
+    cores: int = 0  # of an NPU
 
 
 # One step per program and 32 to 112 programs per tile: a token's latency is a single trip to memory.
@@ -42,44 +43,42 @@ _DECODE = Launch(64, tile=16, block=64, chunk=64)
 _BETWEEN = Launch(384, tile=32, block=64, chunk=64, mix_group=2)
 # A larger tile or chunk would overflow L2; a smaller tile re-reads phi too often, a smaller chunk needs more scratch.
 _PREFILL = Launch(ANY_TOKENS, tile=32, block=64, chunk=256, mix_group=8, lag=64)
-# Makes no assumption about L2, and fits in 48 KiB of shared memory.
+# For unknown cards: no hand-over, no assumption about L2, and little shared memory.
 _SAFE = (_DECODE._replace(block=32), Launch(ANY_TOKENS, tile=32, block=32, chunk=256, mix_group=2))
 
 _NVIDIA = {
-    80: Chip((_DECODE, _BETWEEN, _PREFILL), ptx=True),
-    90: Chip((_DECODE, _BETWEEN, _PREFILL), ptx=True, overlap=True),
-    100: Chip((_DECODE, _BETWEEN._replace(max_tokens=768), _PREFILL), ptx=True, overlap=True),
+    80: Chip((_DECODE, _BETWEEN, _PREFILL)),
+    90: Chip((_DECODE, _BETWEEN, _PREFILL), overlap=True),
+    100: Chip((_DECODE, _BETWEEN._replace(max_tokens=768), _PREFILL), overlap=True),
 }
 
 
 def _ascend(arch: str, cores: int) -> Chip:
     """Two launches, with blocks that fit the unified buffer: 192 KiB on 910B and 910_93, 248 KiB on 950."""
     block = 128 if arch.startswith("Ascend950") else 64
-    launch = Launch(ANY_TOKENS, tile=16, block=block, chunk=512, mix_group=8, row=2048)
-    return Chip((launch,), post=Launch(ANY_TOKENS, tile=1, block=2048, chunk=2048), cores=cores)
+    launch = Launch(ANY_TOKENS, tile=16, block=block, chunk=512, mix_group=4, row=2048)
+    return Chip((launch,), post=Launch(ANY_TOKENS, tile=1, block=2048, chunk=2048), tf32=False, ptx=False, cores=cores)
 
 
-def _interpreter(hidden: int) -> Chip:
+def interpreter_chip(hidden: int) -> Chip:
     """Few, large programs, since each operation is slow; yet both kinds of launch, two splits and two steps."""
     block = max(triton.next_power_of_2(hidden) // 4, 16)
     few = Launch(1, tile=2, block=2 * block, chunk=2 * block, row=2 * block)
     many = Launch(ANY_TOKENS, tile=16, block=block, chunk=2 * block, mix_group=16, group=16, row=4 * block, lag=1)
-    return Chip((few, many), post=Launch(ANY_TOKENS, tile=16, block=2 * block, chunk=2 * block), cores=3)
+    return Chip((few, many), post=Launch(ANY_TOKENS, tile=16, block=2 * block, chunk=2 * block), ptx=False)
 
 
-def chip_for(problem: Problem) -> Chip:
+def device_chip(problem: Problem) -> Chip:
     """The settings for the current device, fitted to the problem."""
-    if triton.knobs.runtime.interpret:
-        return _interpreter(problem.hidden)
     driver = triton.runtime.driver.active
     target = driver.get_current_target()
     if target.backend == "npu":
         properties = driver.utils.get_device_properties(driver.get_current_device())
         chip = _ascend(target.arch, properties["num_vectorcore"])
-    elif target.backend == "cuda":
-        chip = _NVIDIA.get(target.arch, Chip(_SAFE, ptx=target.arch >= 80))
+    elif target.backend == "cuda" and target.arch >= 80:
+        chip = _NVIDIA.get(target.arch, Chip(_SAFE))
     else:
-        chip = Chip(_SAFE)
+        chip = Chip(_SAFE, tf32=False, ptx=False)
     return chip._replace(launches=tuple(_fit(launch, problem) for launch in chip.launches))
 
 

@@ -1,0 +1,6 @@
+from tests.contract import Contract
+
+
+class TestTriton(Contract):
+    backend = "triton"
+    examples = 6
