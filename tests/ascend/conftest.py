@@ -1,7 +1,9 @@
 """With a card, only test_on_npu.py is collected. With the vendors' wheels but no card, all the rest is."""
 
+import os
 from contextlib import ExitStack
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 import torch
@@ -28,9 +30,10 @@ def _fresh_choice():
 
 
 @pytest.fixture(scope="session")
-def vendor_ops():
+def vendor_ops(tmp_path_factory):
     """The real mHC and RMSNorm ops of torch_npu and vllm-ascend take CPU tensors."""
-    with cpu_bodies():
+    # vllm-ascend writes logs and settings to the home folder.
+    with mock.patch.dict(os.environ, HOME=str(tmp_path_factory.mktemp("home"))), cpu_bodies():
         yield
 
 

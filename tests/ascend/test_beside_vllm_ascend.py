@@ -21,7 +21,8 @@ from importlib import metadata
 from unittest import mock
 
 import torch
-from vllm.plugins import load_general_plugins
+from vllm import AsyncEngineArgs, ModelRegistry
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 import vllm_mhc
 
@@ -35,22 +36,21 @@ def register(real=vllm_mhc.register):
 
 
 def entry_points(real=metadata.entry_points, **query):
-    return sorted(real(**query), key=lambda plugin: plugin.name == "mhc", reverse=sys.argv[1] == "first")
+    plugins = sorted(real(**query), key=lambda plugin: plugin.name == "mhc", reverse=sys.argv[1] == "first")
+    return metadata.EntryPoints(plugins)
 
 
 with mock.patch("importlib.metadata.entry_points", entry_points), mock.patch("vllm_mhc.register", register):
-    load_general_plugins()
-
-from vllm import AsyncEngineArgs, ModelRegistry
-from vllm.utils.argparse_utils import FlexibleArgumentParser
+    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())  # where `vllm serve` loads the plugins
 
 assert not torch.npu.is_initialized()
 assert ModelRegistry.models["MhcQwen3ForCausalLM"].module_name.startswith("vllm_mhc.")
 assert ModelRegistry.models["DeepseekV4ForCausalLM"].module_name.startswith("vllm_ascend.")
-assert AsyncEngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(["--plugin", "mhc"]).plugin == "mhc"
+assert parser.parse_args(["--plugin", "mhc"]).plugin == "mhc"
 """
 
 
+@pytest.mark.usefixtures("vendor_ops")
 @pytest.mark.parametrize("position", ["first", "last"])
 def test_either_plugin_order_works_and_leaves_the_npu_alone(position, tmp_path):
     result = subprocess.run(

@@ -7,7 +7,7 @@ are replaced by tanh, so models that have them run, but compute something else.
 
 import os
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, chdir, contextmanager
 from functools import partial
 from unittest import mock
 
@@ -67,7 +67,7 @@ def _stand_in_for_absent_modules():
 
 class Worker:
     def __init__(self, folder):
-        self._rendezvous = f"file://{folder}/rendezvous"
+        self._folder = folder
 
     def configure(self, model, **engine_args):
         """vLLM's config for a model, taken through the steps of `NPUWorker.__init__` and `init_device`."""
@@ -82,7 +82,8 @@ class Worker:
         defaults = {"dtype": "bfloat16", "max_num_seqs": 8, "additional_config": {"ascend_compilation_config": {}}}
         args = EngineArgs(str(model), **defaults | engine_args)
         args.additional_config["ascend_compilation_config"] |= dict.fromkeys(DEVICE_BOUND_PASSES, False)
-        config = args.create_engine_config()
+        with chdir(self._folder):  # it creates folders there
+            config = args.create_engine_config()
         config.device_config.device = torch.device("cpu")
         utils.register_ascend_customop(config)
         ascend_config.init_ascend_config(config)
@@ -90,7 +91,7 @@ class Worker:
         parallel_state.destroy_ascend_model_parallel()
         distributed.destroy_model_parallel()
         with set_current_vllm_config(config):
-            distributed.init_distributed_environment(1, 0, self._rendezvous, 0, "gloo")
+            distributed.init_distributed_environment(1, 0, f"file://{self._folder}/rendezvous", 0, "gloo")
             distributed.ensure_model_parallel_initialized(1, 1)
             parallel_state.init_ascend_model_parallel(config.parallel_config, config.engram_config)
         return config

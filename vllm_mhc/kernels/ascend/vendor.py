@@ -75,7 +75,7 @@ class VendorBackend(Backend):
         return op
 
     def check_tokens(self) -> tuple[int, ...]:
-        return (1, 19, 257)  # the kernels tile a batch differently once it outnumbers the cores
+        return (1, 19, 129)  # the kernels tile a batch differently once it outnumbers the cores
 
     @abstractmethod
     def base_pre(self, x: Tensor, w: Weights, spec: MhcSpec, pre_mix: Tensor | None) -> list[Tensor]:
