@@ -114,8 +114,8 @@ def test_overlapped_kernels_touch_no_memory_before_earlier_ones_end():
 
 
 def test_the_hand_over_is_ordered_for_every_thread():
-    symbols = {r"st\.global": "S", r"ld\.global": "L", r"bar(?:rier)?\.sync": "|"}
-    symbols |= {r"atom\S*\.release": "R", r"(?:ld|atom)\S*\.acquire": "A"}
+    symbols = {r"atom\S*\.release": "R", r"(?:ld|atom)\S*\.acquire": "A"}
+    symbols |= {r"st\.global": "S", r"ld\.global": "L", r"bar(?:rier)?\.sync": "|"}
     for compiled, _ in named("mhc_one_pass"):
         ptx = compiled.kernel.asm["ptx"]
         found = re.finditer("|".join(f"({pattern})" for pattern in symbols), ptx)

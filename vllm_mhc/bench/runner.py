@@ -39,7 +39,7 @@ def _versions() -> dict[str, str]:
 def _device_name(device: torch.device) -> str:
     if device.type != "cpu":
         return torch.get_device_module(device).get_device_name(device)
-    details = getattr(torch.cpu, "get_capabilities", dict)()  # older torch has none
+    details: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # older torch has none
     return details.get("cpu_name") or platform.machine()
 
 

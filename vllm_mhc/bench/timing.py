@@ -7,11 +7,10 @@ from collections.abc import Callable, Sequence
 import torch
 
 from vllm_mhc.bench.implementations import Call
+from vllm_mhc.devices import GRAPH_CLASSES
 
 # Runs every call so many times, and returns the seconds per call.
 Timer = Callable[[int], float]
-
-_GRAPHS = {"cuda": "CUDAGraph", "npu": "NPUGraph"}
 
 
 def _wall_clock(calls: Sequence[Call]) -> Timer:
@@ -28,7 +27,7 @@ def _wall_clock(calls: Sequence[Call]) -> Timer:
 class _GraphReplay:
     def __init__(self, device: torch.device, calls: Sequence[Call]) -> None:
         self._api = torch.get_device_module(device)
-        self._graph = getattr(self._api, _GRAPHS[device.type])()
+        self._graph = getattr(self._api, GRAPH_CLASSES[device.type])()
         with self._api.graph(self._graph):
             # Held, so that the outputs rotate too and no call overwrites lines that are still in the cache.
             self._outputs = [call() for call in calls]
@@ -46,7 +45,7 @@ class _GraphReplay:
 
 
 def make_timer(device: torch.device, calls: Sequence[Call]) -> Timer:
-    return _GraphReplay(device, calls) if device.type in _GRAPHS else _wall_clock(calls)
+    return _GraphReplay(device, calls) if device.type in GRAPH_CLASSES else _wall_clock(calls)
 
 
 def take_turns(timers: dict[str, Timer], calls: int, rounds: int, seconds: float) -> dict[str, list[float]]:

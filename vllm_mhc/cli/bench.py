@@ -9,10 +9,6 @@ import itertools
 import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    import torch
 
 OPS = ("mhc_post_pre", "mhc_pre", "mhc_post", "mhc_head")
 ACCELERATOR_TOKENS = (1, 4, 16, 32, 64, 128, 256, 512, 1024, 4096, 8192, 16384)
@@ -42,26 +38,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output", type=Path, metavar="FILE", help="append a line of JSON per result")
 
 
-def _device(kind: str | None) -> "torch.device":
-    import torch
-
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    present = ["cpu", *([accelerator.type] if accelerator and accelerator.type in ("cuda", "npu") else [])]
-    if kind is not None and kind not in present:
-        raise ValueError(f"--device is {kind}, but torch finds only {' and '.join(present)}")
-    return torch.empty(0, device=kind or present[-1]).device
-
-
 def run(args: argparse.Namespace) -> int:
     import torch
 
     from vllm_mhc import envs
     from vllm_mhc.bench import implementations, runner
     from vllm_mhc.bench.case import Case
+    from vllm_mhc.devices import find_device
     from vllm_mhc.kernels.backend import Problem
     from vllm_mhc.kernels.validation import check_sizes
 
-    device, dtype = _device(args.device), getattr(torch, args.dtype)
+    device, dtype = find_device(args.device), getattr(torch, args.dtype)
     tokens, widths = (CPU_TOKENS, CPU_HIDDEN) if device.type == "cpu" else (ACCELERATOR_TOKENS, ACCELERATOR_HIDDEN)
     for hidden in args.hidden or widths:
         check_sizes(args.streams, hidden, dtype)
@@ -77,7 +64,8 @@ def run(args: argparse.Namespace) -> int:
         args.output.parent.mkdir(parents=True, exist_ok=True)
         args.output.open("a").close()  # fail now, not after the first case
 
-    rows, reported, failed = [], set(), False
+    reported: set[tuple[str, str]] = set()
+    rows, failed = [], False
     for op, hidden, count in itertools.product(args.op, args.hidden or widths, args.tokens or tokens):
         problem = Problem(device, dtype, args.streams, hidden, batch_invariant=envs.batch_invariant())
         outcome = runner.run_case(Case(op, problem, count), chosen, args.rounds)

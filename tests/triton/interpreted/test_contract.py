@@ -3,4 +3,5 @@ from tests.contract import Contract
 
 class TestTriton(Contract):
     backend = "triton"
-    examples = 6
+    batch_sizes = (1, 2, 7, 35)
+    examples = 4

@@ -26,6 +26,7 @@ def check_launch(monkeypatch, arch, row, problem, tokens):
     assert max(errors.values()) <= 1, errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arch", "row", "tokens"),
     [(90, DECODE, 17), (90, BETWEEN, 3), (90, PREFILL, 35), (86, -1, 3), ("Ascend910B3", -1, 17)],

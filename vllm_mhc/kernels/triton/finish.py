@@ -1,5 +1,8 @@
 """The second half of a seam, as small jobs that need nothing from each other: collapses and residual mixes."""
 
+# Triton reads annotations as device types, so its functions cannot carry Python's.
+# mypy: ignore-errors
+
 import triton
 import triton.language as tl
 

@@ -3,6 +3,9 @@
 On an NPU a program takes several turns, as the grid is no larger than the core count.
 """
 
+# Triton reads annotations as device types, so its functions cannot carry Python's.
+# mypy: ignore-errors
+
 import triton
 import triton.language as tl
 

@@ -1,5 +1,8 @@
 """Small device functions: indices, rounding, and the order between kernels and between programs."""
 
+# Triton reads annotations as device types, so its functions cannot carry Python's.
+# mypy: ignore-errors
+
 import triton
 import triton.language as tl
 
@@ -40,6 +43,15 @@ def nearest_tf32(value):
     if _INTERPRETED:  # where tl.dot keeps all the bits
         value = (value.to(tl.int32, bitcast=True) & -(1 << 13)).to(tl.float32, bitcast=True)
     return value
+
+
+@triton.jit
+def dot(a, b, total, S: tl.constexpr):
+    if _INTERPRETED:  # in fp32, the last bit of a row from NumPy depends on its place in the tile
+        total += tl.dot(a.to(tl.float64), b.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
+    else:
+        total = tl.dot(a, b, total, input_precision=S.precision)
+    return total
 
 
 @triton.jit

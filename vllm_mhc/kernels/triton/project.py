@@ -4,10 +4,13 @@ Values that exist once per stream are tuples of 2-D tiles, so n needs no padding
 and mixing streams needs no exchange between threads.
 """
 
+# Triton reads annotations as device types, so its functions cannot carry Python's.
+# mypy: ignore-errors
+
 import triton
 import triton.language as tl
 
-from vllm_mhc.kernels.triton.primitives import narrow, nearest_tf32, padded, token_range
+from vllm_mhc.kernels.triton.primitives import dot, narrow, nearest_tf32, padded, token_range
 
 
 @triton.jit
@@ -64,19 +67,26 @@ def post(block, mixes, x_next, token, column, mask, S: tl.constexpr):
 
 
 @triton.jit
+def _stack(streams, S: tl.constexpr):
+    """As (stream, token, column), in fp32. Every choice is made at compile time."""
+    n: tl.constexpr = S.streams
+    stream = tl.arange(0, padded(n))[:, None, None]
+    stacked = tl.zeros((padded(n), streams[0].shape[0], streams[0].shape[1]), tl.float32)
+    for i in tl.static_range(n):
+        stacked = tl.where(stream == i, streams[i].to(tl.float32).reshape(1, S.tile, S.block), stacked)
+    return stacked
+
+
+@triton.jit
 def _multiply(streams, weights, products, S: tl.constexpr):
     n: tl.constexpr = S.streams
     if S.npu:  # the compiler for Ascend 950 crashes on a batched product
         for i in tl.static_range(n):
-            products = tl.dot(streams[i].to(tl.float32), weights[i], products, input_precision=S.precision)
+            products = dot(streams[i].to(tl.float32), weights[i], products, S)
     else:  # batched over the streams: Triton gives each warp its own, so no operand is read twice
-        stream = tl.arange(0, padded(n))[:, None, None]
-        stacked = tl.zeros((padded(n), streams[0].shape[0], streams[0].shape[1]), tl.float32)
-        for i in tl.static_range(n):
-            stacked = tl.where(stream == i, streams[i].to(tl.float32).reshape(1, S.tile, S.block), stacked)
         if S.precision == "tf32":  # which holds 16-bit streams exactly
             weights = nearest_tf32(weights)
-        products = tl.dot(stacked, weights, products, input_precision=S.precision)
+        products = dot(streams, weights, products, S)
     return products
 
 
@@ -114,7 +124,7 @@ def _load_phi(phi, first_column, S: tl.constexpr):
         weights = load_streams(phi, logit, column, exists, S, "")
     else:
         stream = tl.arange(0, padded(n))[:, None, None]
-        weights = tl.load(phi + (logit * n + stream) * S.hidden + column, exists & (stream < n), 0.0)
+        weights = tl.load(phi + column + (logit * n + stream) * S.hidden, exists & (stream < n), 0.0)
     return weights
 
 
@@ -130,7 +140,9 @@ def project(x, h_res, h_out, h_post, x_next, phi, partials, tokens, tile, split,
     token, live = token_range(tile * rows, tokens, rows)
     first_column = split * S.chunk
     column = first_column + tl.arange(0, S.block)[None, :]
-    block = load_block(x, h_out, token, column, live & within(column, S), S)
+    # On a GPU the streams are fetched a step ahead by hand. Triton's pipelining would drop their eviction hint.
+    if not S.npu:
+        block = load_block(x, h_out, token, column, live & within(column, S), S)
     if h_out is not None:
         mixes = load_mixes(h_res, h_post, token, live, S)
     if S.chunk == S.block:  # one step, all latency: every load is under way before any is used
@@ -140,16 +152,16 @@ def project(x, h_res, h_out, h_post, x_next, phi, partials, tokens, tile, split,
     squares = tl.zeros((rows, runs), tl.float32)
     for start in range(0, S.chunk, S.block):
         here, ahead = column + start, column + start + S.block
-        streams = block
+        streams = load_block(x, h_out, token, here, live & within(here, S), S) if S.npu else block
         if h_out is not None:
             streams = post(streams, mixes, x_next, token, here, live & within(here, S), S)
-        if S.chunk > S.block:
-            # The streams are fetched a step ahead, into the registers that the post has freed. Triton's own
-            # pipelining, which phi gets, would drop their eviction hint.
-            block = load_block(x, h_out, token, ahead, live & within(ahead, S) & (start + S.block < S.chunk), S)
-            weights = _load_phi(phi, first_column + start, S)
         squares += _squares(streams, S)
-        products = _multiply(streams, weights, products, S)
+        operand = streams if S.npu else _stack(streams, S)
+        if S.chunk > S.block:  # last, when the post has freed its registers
+            if not S.npu:
+                block = load_block(x, h_out, token, ahead, live & within(ahead, S) & (start + S.block < S.chunk), S)
+            weights = _load_phi(phi, first_column + start, S)
+        products = _multiply(operand, weights, products, S)
 
     logit = tl.arange(0, width)[None, :]
     record = partials + (token * S.splits + split) * (S.logits + 1)

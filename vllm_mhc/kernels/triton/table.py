@@ -25,7 +25,7 @@ class Launch(NamedTuple):
     warps: int = 4
     finish_warps: int = 8  # of the second launch
     stages: int = 2  # of the pipeline that fetches phi
-    registers: int = 0  # the most per thread, if not 0
+    registers: int = 0  # the most per thread; with 0, ptxas may spill to fit in another program
 
 
 class Chip(NamedTuple):
@@ -42,7 +42,7 @@ _DECODE = Launch(64, tile=16, block=64, chunk=64)
 # The new streams still fit in L2 between the two launches.
 _BETWEEN = Launch(384, tile=32, block=64, chunk=64, mix_group=2)
 # A larger tile or chunk would overflow L2; a smaller tile re-reads phi too often, a smaller chunk needs more scratch.
-_PREFILL = Launch(ANY_TOKENS, tile=32, block=64, chunk=256, mix_group=8, lag=64)
+_PREFILL = Launch(ANY_TOKENS, tile=32, block=64, chunk=256, mix_group=8, lag=64, registers=255)
 # For unknown cards: no hand-over, no assumption about L2, and little shared memory.
 _SAFE = (_DECODE._replace(block=32), Launch(ANY_TOKENS, tile=32, block=32, chunk=256, mix_group=2))
 
@@ -92,7 +92,7 @@ def _fit(launch: Launch, problem: Problem) -> Launch:
         block, row = block // (4 if problem.streams == 8 else 2), row // 2
         mix_group = max(launch.mix_group // 4, 1)
         launch = launch._replace(tile=16, chunk=2 * launch.chunk, mix_group=mix_group, warps=8)
-    whole = triton.next_power_of_2(problem.hidden)
+    whole = max(triton.next_power_of_2(problem.hidden), 16)
     block = max(min(block, whole), 16)
     chunk = max(min(launch.chunk, whole), triton.cdiv(problem.hidden, MAX_SPLITS * block) * block)
     return launch._replace(block=block, chunk=chunk, row=min(row, whole))
