@@ -24,7 +24,7 @@ from tests.engine import open_llm, serve
 from vllm_mhc.bench.runner import device_name, versions
 from vllm_mhc.checkpoint.convert import convert
 
-# From vLLM 0.35 a stock Llama runs on the Transformers backend. Ours is built on the native class, so compare with that.
+# From vLLM 0.35 a stock Llama runs on the Transformers backend. Compare with the native class, which ours extends.
 NATIVE = {"LlamaForCausalLM": "vllm.model_executor.models.llama:LlamaForCausalLM"}
 STEPS = 24
 

@@ -79,7 +79,7 @@ def _resolve(spec: MhcSpec | None, num_iters: int, hc_eps: float, norm_eps: floa
         from torch.fx.experimental.symbolic_shapes import guard_scalar
 
         # dynamic=True makes even these symbolic, but the kernels are specialised on them.
-        return MhcSpec(num_iters=guard_scalar(num_iters), hc_eps=guard_scalar(hc_eps), norm_eps=guard_scalar(norm_eps))
+        return _base_spec.__wrapped__(*(guard_scalar(number) for number in numbers))
     return _base_spec(*numbers)
 
 

@@ -34,10 +34,14 @@ def load():
         with tarfile.open(f"{source}.tar.gz") as archive:
             archive.extractall(CACHE, [entry for entry in archive if "/csrc/" in entry.name], filter="data")
     capability = torch.backends.cpu.get_cpu_capability()
-    definitions = "".join(f'm.def("{op}", &{op});' for op in OPS)
+    body = "".join(f'm.def("{op}", &{op});' for op in OPS)
     load_inline(
         f"vllm_mhc_cpu_peer_{capability}",
-        f'#include "cpu/sgl-kernels/mhc.cpp"\n#include <torch/library.h>\nTORCH_LIBRARY_FRAGMENT(_C, m) {{{definitions}}}',
+        [
+            '#include "cpu/sgl-kernels/mhc.cpp"',
+            "#include <torch/library.h>",
+            f"TORCH_LIBRARY_FRAGMENT(_C, m) {{{body}}}",
+        ],
         extra_cflags=["-O3", "-march=native", "-fopenmp", "-DVLLM_CPU_EXTENSION", f"-DCPU_CAPABILITY_{capability}"],
         extra_include_paths=[str(source / "csrc")],
         is_python_module=False,

@@ -23,7 +23,8 @@ assert vllm_mhc.__file__.startswith(sys.prefix)
 llm = LLM("mhc", dtype="float32", enforce_eager=True)
 (result,) = llm.generate("hello there", SamplingParams(temperature=0, max_tokens=4, ignore_eos=True))
 ids = [*result.prompt_token_ids, *result.outputs[0].token_ids]
-assert AutoModelForCausalLM.from_pretrained("plain")(torch.tensor([ids])).logits[0, -5:-1].argmax(-1).tolist() == ids[-4:]
+plain = AutoModelForCausalLM.from_pretrained("plain")
+assert plain(torch.tensor([ids])).logits[0, -5:-1].argmax(-1).tolist() == ids[-4:]
 """
 
 

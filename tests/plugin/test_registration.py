@@ -40,7 +40,6 @@ def test_an_untested_version_gets_one_message_and_never_an_error(monkeypatch, mh
     monkeypatch.setattr("vllm.__version__", "0.99.1")
     if broken:
         monkeypatch.delattr("vllm.transformers_utils.config._CONFIG_REGISTRY")
-    plugin.register.cache_clear()
     plugin.register()
     plugin.register()
     (message,) = mhc_log.messages

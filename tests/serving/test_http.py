@@ -18,6 +18,7 @@ from tests.serving.parity import PROMPTS, SERVER_FLAGS, assert_http_parity
 pytestmark = pytest.mark.engine
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+QUESTION = "Tell me a story"
 COMPILE_LOGS = {"TORCH_LOGS": "recompiles,graph_breaks", "NUMBA_DEBUG_CACHE": "1"}
 
 
@@ -35,9 +36,9 @@ def test_logprobs_match_the_oracle(server, mhc_model):
 
 
 def test_the_openai_example(server):
-    command = [sys.executable, EXAMPLES / "openai_chat.py", "--url", f"{server.url}/v1", "--max-tokens=8", "Hello"]
+    command = [sys.executable, EXAMPLES / "openai_chat.py", "--url", f"{server.url}/v1", "--max-tokens=8", QUESTION]
     streamed = subprocess.check_output(command, text=True, env=os.environ | {"PYTHONUTF8": "1"})
-    body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8, "temperature": 0}
+    body = {"messages": [{"role": "user", "content": QUESTION}], "max_tokens": 8, "temperature": 0}
     whole = httpx.post(f"{server.url}/v1/chat/completions", json=body).json()["choices"][0]["message"]["content"]
     assert whole
     assert streamed.splitlines() == f"{whole}\n".splitlines()

@@ -1,6 +1,5 @@
 """Turns one of vLLM's causal LM classes into its mHC twin, with a strict loader."""
 
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar
@@ -69,7 +68,7 @@ class MhcCausalLM:
 
         def backbone_weights() -> Iterator[tuple[str, Tensor]]:
             for name, tensor in weights:
-                if not is_mhc_tensor(name) or self._is_draft_layer(name):
+                if not is_mhc_tensor(name) or self.config.is_draft_tensor(name):
                     yield name, tensor
                     continue
                 name = self.checkpoint_name(name)
@@ -89,12 +88,6 @@ class MhcCausalLM:
             if self._mhc_model_config.quantization is None:
                 _require_backbone(parameters, loaded)
         return loaded
-
-    def _is_draft_layer(self, name: str) -> bool:
-        """DeepSeek-V3 stores its multi-token prediction blocks as layers past the last."""
-        layer = re.match(r"model\.layers\.(\d+)\.", name)
-        drafts = getattr(self.config, "num_nextn_predict_layers", None) or 0
-        return layer is not None and 0 <= int(layer[1]) - self._mhc_layout.layers < drafts
 
     def _name_damaged_shard(self) -> None:
         """safetensors says what is wrong with a file, but not which file."""

@@ -2,12 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from transformers import AutoTokenizer
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
 
-from vllm_mhc.configs.backbones import ARCHITECTURES, XING_MODEL_TYPE
+from vllm_mhc.configs.backbones import ARCHITECTURES
 from vllm_mhc.configs.classes import CONFIG_CLASSES
-from vllm_mhc.configs.xing_tokenizer import Xing4_0Tokenizer
 from vllm_mhc.model_executor.support import require_supported
 
 if TYPE_CHECKING:
@@ -23,5 +21,4 @@ class _RefuseEarly(VerifyAndUpdateConfig):
 
 
 MODELS_CONFIG_MAP.update(dict.fromkeys(ARCHITECTURES.values(), _RefuseEarly))
-AutoTokenizer.register(CONFIG_CLASSES[XING_MODEL_TYPE], Xing4_0Tokenizer, exist_ok=True)
 globals().update({config_class.__name__: config_class for config_class in CONFIG_CLASSES.values()})

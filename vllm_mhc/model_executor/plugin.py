@@ -42,6 +42,14 @@ def _register_all() -> None:
 
 
 @cache
+def _report_untested(version: str, outcome: str) -> None:
+    if multiprocessing.parent_process() is None:
+        tested = ", ".join(TESTED_VERSIONS)
+        logger.warning(
+            "vllm-mhc is tested with vLLM %s, not %s: %s. Other models are not affected.", tested, version, outcome
+        )
+
+
 def register() -> None:
     if ".".join(vllm.__version__.split(".")[:2]) in TESTED_VERSIONS:
         _register_all()
@@ -51,10 +59,4 @@ def register() -> None:
         outcome = "check mHC models with `vllm-mhc verify`"
     except Exception as error:  # whatever moved in vLLM, other models must still start
         outcome = f"it could not register ({error!r}), so mHC models will not load"
-    if multiprocessing.parent_process() is None:
-        logger.warning(
-            "vllm-mhc is tested with vLLM %s, not %s: %s. Other models are not affected.",
-            ", ".join(TESTED_VERSIONS),
-            vllm.__version__,
-            outcome,
-        )
+    _report_untested(vllm.__version__, outcome)
