@@ -16,7 +16,6 @@ from torch.utils.cpp_extension import load_inline
 from vllm_mhc.errors import BackendError
 
 NAME = "vllm"
-APPLIES_NORM = False
 
 VERSION = "0.35.0"
 CACHE = Path(__file__).parents[2] / ".cache"
@@ -62,9 +61,17 @@ def prepare(case, sample):
         x_next = post(*update)
         return [x_next, *pre(x_next, *weights)]
 
-    return {
+    call = {
         "mhc_post_pre": post_pre,
         "mhc_pre": lambda: pre(sample.x, *weights),
         "mhc_post": lambda: [post(*update)],
         "mhc_head": lambda: [head(sample.x, *sample.head_weights[:3], spec.hc_eps, spec.norm_eps)],
     }[case.op]
+
+    def with_norm():
+        *x_next, h_in, h_post, h_res = call()
+        return [*x_next, torch.rms_norm(h_in, h_in.shape[1:], sample.weights.norm_weight, spec.h_in_eps), h_post, h_res]
+
+    if "pre" in case.op:
+        call.with_norm = with_norm
+    return call

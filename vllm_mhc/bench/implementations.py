@@ -3,6 +3,7 @@
 An implementation is a function `prepare(case, sample)`. It does whatever is done once per model, such as packing
 weights, and returns the call to time. That call returns a sequence of what our operator returns, in the same order,
 with `h_in` normalised by `sample.weights.norm_weight`. `prepare` raises BackendError or ImportError to be skipped.
+A peer that cannot normalise is timed without; its call then has a `with_norm` attribute, which is checked instead.
 """
 
 import itertools

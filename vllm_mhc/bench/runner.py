@@ -31,14 +31,14 @@ class Outcome(NamedTuple):
 
 
 @cache
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
     found = {name: dist.version for name in _PACKAGES for dist in metadata.distributions(name=name)}
     return {"python": platform.python_version(), "torch": str(torch.__version__), **found}
 
 
-def _device_name(device: torch.device) -> str:
+def device_name(device: torch.device) -> str:
     if device.type != "cpu":
-        return torch.get_device_module(device).get_device_name(device)
+        return torch.get_device_module(device).getdevice_name(device)
     details: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # older torch has none
     return details.get("cpu_name") or platform.machine()
 
@@ -46,7 +46,7 @@ def _device_name(device: torch.device) -> str:
 def _row(case: Case, name: str, seconds: list[float], error: float | None) -> Row:
     problem = case.problem
     row = {
-        "device": _device_name(problem.device),
+        "device": device_name(problem.device),
         "op": case.op,
         "impl": name,
         "tokens": case.tokens,
@@ -63,7 +63,7 @@ def _row(case: Case, name: str, seconds: list[float], error: float | None) -> Ro
         row["threads"] = torch.get_num_threads()
     if name == OURS:
         row["backend"] = ops.warm_up(problem.streams, problem.hidden, problem.dtype, problem.device)
-    return row | {"versions": _versions()}
+    return row | {"versions": versions()}
 
 
 @torch.no_grad()
@@ -76,7 +76,7 @@ def run_case(case: Case, implementations: dict[str, Prepare], rounds: int) -> Ou
             calls = [prepare(case, sample) for sample in inputs.sets]
             # Another set each time: recycled memory then cannot hold the right answer already.
             index = turn % len(calls)
-            results = calls[index]()
+            results = getattr(calls[index], "with_norm", calls[index])()
             if name != COPY:
                 errors[name] = inputs.error(index, results)
             if errors.get(name, 0) > MAX_ERROR:
