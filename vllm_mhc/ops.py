@@ -4,19 +4,17 @@
 docs/operators.md has the maths and the contract.
 """
 
-from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from vllm_mhc.configs.spec import MhcSpec
 from vllm_mhc.errors import BackendError
-from vllm_mhc.kernels import library, reference
+from vllm_mhc.kernels import library, reference, validation
 from vllm_mhc.kernels.reference import Weights
 from vllm_mhc.kernels.selection import select
-from vllm_mhc.kernels.validation import Streams, check_sizes
 
 __all__ = ["BackendError", "MhcSpec", "mhc_head", "mhc_post", "mhc_post_pre", "mhc_pre_sinkhorn", "warm_up"]
 
@@ -72,6 +70,8 @@ def _base_spec(num_iters: int, hc_eps: float, norm_eps: float) -> MhcSpec:
 def _resolve(spec: MhcSpec | None, num_iters: int, hc_eps: float, norm_eps: float) -> MhcSpec:
     numbers = (num_iters, hc_eps, norm_eps)
     if spec is not None:
+        if not isinstance(spec, MhcSpec):
+            raise TypeError(f"spec is {type(spec).__name__}; expected an MhcSpec")
         if numbers != _BASE_NUMBERS:
             raise ValueError("num_iters, hc_eps and norm_eps are part of spec; give them there, not beside it")
         return spec
@@ -81,19 +81,6 @@ def _resolve(spec: MhcSpec | None, num_iters: int, hc_eps: float, norm_eps: floa
         # dynamic=True makes even these symbolic, but the kernels are specialised on them.
         return _base_spec.__wrapped__(*(guard_scalar(number) for number in numbers))
     return _base_spec(*numbers)
-
-
-def _wants_grad(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-
-
-def _run_bsnd(op: Callable[..., Any], lead: tuple[int, ...], per_token: tuple[Tensor, ...], *rest: object) -> Any:
-    result = op(*(t.flatten(0, 1) for t in per_token), *rest)
-    return result.unflatten(0, lead) if isinstance(result, Tensor) else [t.unflatten(0, lead) for t in result]
-
-
-def _rows(pre_mix: Tensor | None) -> Tensor | None:
-    return None if pre_mix is None else pre_mix.flatten(0, 1)
 
 
 def _with_intermediates(x: Tensor, w: Weights, spec: MhcSpec, pre_mix: Tensor | None) -> PreGradResult:
@@ -130,19 +117,14 @@ def mhc_pre_sinkhorn(
     `h_in` is RMS-normalised when `norm_weight` is given. `need_grad` appends the intermediates of a backward pass.
     """
     spec = _resolve(spec, num_iters, hc_eps, norm_eps)
-    streams = Streams(x)
-    if hc_mult is not None and hc_mult != streams.n:
-        raise ValueError(f"hc_mult is {hc_mult}; expected {streams.n}, the number of streams in x")
-    streams.check_pre(phi, alpha, bias, norm_weight, pre_mix, spec)
     w = Weights(phi, alpha, bias, norm_weight)
+    if need_grad or hc_mult is not None:
+        validation.check({"x": x, **w._asdict(), "pre_mix": pre_mix} if need_grad else {"x": x}, spec)
+    if hc_mult is not None and hc_mult != x.shape[-2]:
+        raise ValueError(f"hc_mult is {hc_mult}; expected {x.shape[-2]}, the number of streams in x")
     if need_grad:
         return _with_intermediates(x, w, spec, pre_mix)
-    if _wants_grad(x, *w, pre_mix):
-        results = reference.pre(x, w, spec, pre_mix)
-    elif len(streams.lead) == 1:
-        results = library.pre(x, *w, pre_mix, spec.key)
-    else:
-        results = _run_bsnd(library.pre, streams.lead, (x,), *w, _rows(pre_mix), spec.key)
+    results = library.pre.call(spec, x, *w, pre_mix)
     return PreResult(*results) if pre_mix is None else DelayedPreResult(*results)
 
 
@@ -151,13 +133,7 @@ def mhc_post(x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor, *, spec: M
 
     The maths is the same in every variant; `spec` only keeps a model on one backend.
     """
-    streams = Streams(x)
-    update = (x, streams.check_post(h_res, h_out, h_post), h_out, h_post)
-    if _wants_grad(*update):
-        return reference.post(*update)
-    if len(streams.lead) == 1:
-        return library.post(*update, spec.key)
-    return _run_bsnd(library.post, streams.lead, update, spec.key)
+    return library.post.call(spec, x, h_res, h_out, h_post)
 
 
 def mhc_post_pre(
@@ -178,17 +154,7 @@ def mhc_post_pre(
 ) -> SeamResult | DelayedSeamResult:
     """The fused seam: one block's `mhc_post`, then the next block's `mhc_pre_sinkhorn` and RMSNorm."""
     spec = _resolve(spec, num_iters, hc_eps, norm_eps)
-    streams = Streams(x)
-    update = (x, streams.check_post(h_res, h_out, h_post), h_out, h_post)
-    w = (phi, alpha, bias, norm_weight)
-    streams.check_pre(*w, pre_mix, spec)
-    if _wants_grad(*update, *w, pre_mix):
-        x_next = reference.post(*update)
-        results = [x_next, *reference.pre(x_next, Weights(*w), spec, pre_mix)]
-    elif len(streams.lead) == 1:
-        results = library.post_pre(*update, *w, pre_mix, spec.key)
-    else:
-        results = _run_bsnd(library.post_pre, streams.lead, update, *w, _rows(pre_mix), spec.key)
+    results = library.post_pre.call(spec, x, h_res, h_out, h_post, phi, alpha, bias, norm_weight, pre_mix)
     return SeamResult(*results) if pre_mix is None else DelayedSeamResult(*results)
 
 
@@ -203,18 +169,11 @@ def mhc_head(
     spec: MhcSpec | None = None,
 ) -> Tensor:
     """The learned exit: collapse the streams to `(L,D)` with `phi (n,n*D)`, `alpha (1,)` and `bias (n,)`."""
-    spec = _resolve(spec, _BASE.num_iters, hc_eps, norm_eps)
-    streams = Streams(x)
-    streams.check_weights(phi, alpha, bias, streams.n, 1)
-    if _wants_grad(x, phi, alpha, bias):
-        return reference.head(x, Weights(phi, alpha, bias), spec)
-    if len(streams.lead) == 1:
-        return library.head(x, phi, alpha, bias, spec.key)
-    return _run_bsnd(library.head, streams.lead, (x,), phi, alpha, bias, spec.key)
+    return library.head.call(_resolve(spec, _BASE.num_iters, hc_eps, norm_eps), x, phi, alpha, bias)
 
 
 def warm_up(streams: int, hidden: int, dtype: torch.dtype, device: torch.device | str, spec: MhcSpec = _BASE) -> str:
     """Choose, compile and check the backend now instead of on the first call, and return its name."""
-    check_sizes(streams, hidden, dtype)
+    validation.check_sizes(streams, hidden, dtype)
     indexed_device = torch.empty(0, device=device).device
     return select(indexed_device, dtype, streams, hidden, spec.key).name

@@ -27,7 +27,7 @@ def run_python(code, **env):
 class TestCpu(Contract):
     backend = "cpu"
     hidden = 1100  # several chunks, and a ragged end
-    batch_sizes = (1, 2, 3, 7, 24, 25, 67)
+    batch_sizes = (1, 2, 3, 5, 16, 17, 101)
     examples = 40
 
     @pytest.mark.usefixtures("restore_threads")

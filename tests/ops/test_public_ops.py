@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4HyperConnection, DeepseekV4HyperHead
 
 from tests.oracle import XingHyperConnection
@@ -153,13 +154,13 @@ def test_hc_mult_is_checked(sample):
 
 def test_schemas_and_fakes(sample):
     key, w = MhcSpec().key, sample.weights
-    for op, arguments in [
+    for operator, arguments in [
         (library.post, sample[:4]),
         (library.pre, (sample.x, *w, None)),
         (library.post_pre, (*sample[:4], *w, None)),
         (library.head, (sample.x, *sample.head_weights[:3])),
     ]:
-        assert set(torch.library.opcheck(op, (*arguments, key)).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(operator.op, (*arguments, key)).values()) == {"SUCCESS"}
 
 
 def test_plain_numbers_trace_with_dynamic_shapes(arguments):
@@ -172,3 +173,44 @@ def test_plain_numbers_trace_with_dynamic_shapes(arguments):
 def test_importing_the_operators_loads_no_vllm_or_device_library():
     code = "import sys, vllm_mhc.ops; print(*{'vllm', 'numba', 'transformers', 'torch_npu'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+class TestRepeatedCalls:
+    """A repeated eager call skips validation and the dispatcher, which must never show."""
+
+    @pytest.fixture(autouse=True)
+    def _call_once(self, arguments):
+        self.first = ops.mhc_post_pre(**arguments)
+
+    def test_it_is_taken_and_gives_the_same_bits(self, arguments, monkeypatch):
+        monkeypatch.delattr(library.post_pre, "op")
+        torch.testing.assert_close(ops.mhc_post_pre(**arguments), self.first, rtol=0, atol=0)
+
+    def test_other_strides_are_noticed(self, arguments):
+        moved = {"h_res": arguments["h_res"].mT.contiguous().mT}
+        torch.testing.assert_close(ops.mhc_post_pre(**arguments | moved), self.first, rtol=0, atol=0)
+
+    def test_a_dispatch_mode_still_sees_the_operator(self, arguments):
+        seen = []
+
+        class Watch(TorchDispatchMode):
+            def __torch_dispatch__(self, op, _types, args=(), kwargs=None):
+                seen.append(op)
+                return op(*args, **kwargs or {})
+
+        with Watch():
+            ops.mhc_post_pre(**arguments)
+            ops.mhc_post_pre(**arguments)
+        assert seen == [library.post_pre.op] * 2
+
+    def test_gradients_resume_after_no_grad(self, arguments):
+        arguments["phi"].requires_grad_()
+        with torch.no_grad():
+            ops.mhc_post_pre(**arguments)
+        assert ops.mhc_post_pre(**arguments).h_in.requires_grad
+        assert ops.mhc_post_pre(**arguments).h_in.requires_grad
+
+    def test_a_newly_forced_backend_takes_over(self, arguments, monkeypatch):
+        monkeypatch.setenv("VLLM_MHC_BACKEND", "nonsense")
+        with pytest.raises(ops.BackendError, match="nonsense"):
+            ops.mhc_post_pre(**arguments)

@@ -14,7 +14,11 @@ LAYOUTS = {
     "pipeline, 1 + 2 layers": ("xing4_0", 2, ["--pipeline-parallel-size=2"]),
     "data, two API servers": ("llama", 2, ["--data-parallel-size=2", "--api-server-count=2"]),
     "expert": ("qwen3_moe", 2, ["--tensor-parallel-size=2", "--enable-expert-parallel"]),
-    "sequence-parallel experts": ("deepseek_v3", 4, ["-tp=2", "-dp=2", "--api-server-count=1", "--enable-expert-parallel"]),
+    "sequence-parallel experts": (
+        "deepseek_v3",
+        4,
+        ["-tp=2", "-dp=2", "--api-server-count=1", "--enable-expert-parallel"],
+    ),
 }
 
 

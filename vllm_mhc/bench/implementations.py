@@ -11,6 +11,7 @@ import runpy
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,14 +30,15 @@ OURS, COPY, COMPILED = "vllm_mhc", "copy", "torch.compile"
 
 def _public_ops(case: Case, s: Sample) -> Call:
     """As a user calls them: validation, dispatch and allocation included."""
-    problem, update = case.problem, (s.x, s.h_res, s.h_out, s.h_post)
-    ops.warm_up(problem.streams, problem.hidden, problem.dtype, problem.device)
+    problem, spec, update = case.problem, case.problem.spec, (s.x, s.h_res, s.h_out, s.h_post)
+    ops.warm_up(problem.streams, problem.hidden, problem.dtype, problem.device, spec)
     phi, alpha, bias, gain = s.weights
+    options: dict[str, Any] = {"norm_weight": gain, "spec": spec, "pre_mix": s.pre_mix}
     calls: dict[str, Call] = {
-        "mhc_post_pre": lambda: ops.mhc_post_pre(*update, phi, alpha, bias, norm_weight=gain),
-        "mhc_pre": lambda: ops.mhc_pre_sinkhorn(s.x, phi, alpha, bias, norm_weight=gain),
-        "mhc_post": lambda: [ops.mhc_post(*update)],
-        "mhc_head": lambda: [ops.mhc_head(s.x, *s.head_weights[:3])],
+        "mhc_post_pre": partial(ops.mhc_post_pre, *update, phi, alpha, bias, **options),
+        "mhc_pre": partial(ops.mhc_pre_sinkhorn, s.x, phi, alpha, bias, **options),
+        "mhc_post": lambda: [ops.mhc_post(*update, spec=spec)],
+        "mhc_head": lambda: [ops.mhc_head(s.x, *s.head_weights[:3], spec=spec)],
     }
     return calls[case.op]
 

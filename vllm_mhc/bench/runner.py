@@ -62,7 +62,7 @@ def _row(case: Case, name: str, seconds: list[float], error: float | None) -> Ro
     if problem.device.type == "cpu":
         row["threads"] = torch.get_num_threads()
     if name == OURS:
-        row["backend"] = ops.warm_up(problem.streams, problem.hidden, problem.dtype, problem.device)
+        row["backend"] = ops.warm_up(problem.streams, problem.hidden, problem.dtype, problem.device, problem.spec)
     return row | {"versions": versions()}
 
 

@@ -8,6 +8,7 @@ import torch
 from vllm_mhc import envs
 from vllm_mhc.configs.spec import MhcSpec
 from vllm_mhc.errors import BackendError
+from vllm_mhc.kernels import shortcut
 from vllm_mhc.kernels.backend import Backend, Problem, ReferenceBackend
 from vllm_mhc.kernels.check import verify
 from vllm_mhc.log import logger
@@ -66,16 +67,9 @@ def _best(problem: Problem) -> Backend:
 
 
 @cache
-def _choose(
-    forced: str | None,
-    invariant: bool,
-    device: torch.device,
-    dtype: torch.dtype,
-    n: int,
-    hidden: int,
-    key: str,
-) -> Backend:
-    problem = Problem(device, dtype, n, hidden, MhcSpec.from_key(key), invariant)
+def _choose(_environment: object, device: torch.device, dtype: torch.dtype, n: int, hidden: int, key: str) -> Backend:
+    problem = Problem(device, dtype, n, hidden, MhcSpec.from_key(key), envs.batch_invariant())
+    forced = envs.forced_backend()
     if _is_capturing(device):
         raise BackendError(f"call vllm_mhc.ops.warm_up for {problem} before capturing a graph")
     backend = _forced(forced, problem) if forced else _best(problem)
@@ -89,8 +83,9 @@ def _choose(
 
 def select(device: torch.device, dtype: torch.dtype, streams: int, hidden: int, spec_key: str) -> Backend:
     """The backend for these tensors: chosen, compiled and checked on first use, then remembered."""
-    return _choose(envs.forced_backend(), envs.batch_invariant(), device, dtype, streams, hidden, spec_key)
+    return _choose(envs.choices(), device, dtype, streams, hidden, spec_key)
 
 
 def forget_choices() -> None:
     _choose.cache_clear()
+    shortcut.forget()

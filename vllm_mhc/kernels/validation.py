@@ -1,11 +1,14 @@
 """Argument checks for the public operators. Each error names the argument, what came and what was expected."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from vllm_mhc.configs.spec import MAX_HIDDEN, MAX_STREAMS, MIN_STREAMS, MhcSpec
 
 STREAM_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+OPTIONAL = ("norm_weight", "pre_mix")
 _FP32 = torch.float32
 
 
@@ -23,59 +26,41 @@ def _require_tensor(name: str, value: object) -> None:
         raise TypeError(f"{name} is {type(value).__name__}; expected a torch.Tensor")
 
 
-class Streams:
-    """The layout of a valid x, against which the other arguments are checked."""
+def check(named: dict[str, Any], spec: MhcSpec, is_head: bool = False) -> dict[str, Any]:
+    """Hold an operator's arguments against x. Returns them, with a flat h_res made square."""
+    x = named["x"]
+    _require_tensor("x", x)
+    if x.dim() not in (3, 4):
+        raise ValueError(f"x has shape {tuple(x.shape)}; expected (T, n, D) or (B, S, n, D)")
+    *lead, n, hidden = x.shape
+    check_sizes(n, hidden, x.dtype)
+    if "pre_mix" in named and spec.delayed_pre != (named["pre_mix"] is not None):
+        raise ValueError("pre_mix must be given when spec.delayed_pre is set, and only then")
+    h_res = named.get("h_res")
+    if isinstance(h_res, Tensor) and h_res.dim() == len(lead) + 1 and h_res.shape == (*lead, n * n):
+        named = {**named, "h_res": h_res.unflatten(-1, (n, n))}
 
-    __slots__ = ("device", "dtype", "hidden", "lead", "n")
-
-    def __init__(self, x: Tensor) -> None:
-        _require_tensor("x", x)
-        shape = tuple(x.shape)
-        if len(shape) not in (3, 4):
-            raise ValueError(f"x has shape {shape}; expected (T, n, D) or (B, S, n, D)")
-        self.lead, self.n, self.hidden = shape[:-2], shape[-2], shape[-1]
-        self.dtype, self.device = x.dtype, x.device
-        check_sizes(self.n, self.hidden, self.dtype)
-
-    def _expect(self, name: str, value: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-        if isinstance(value, Tensor) and value.shape == shape and value.dtype is dtype and value.device == self.device:
-            return
+    rows, scales = (n, 1) if is_head else (spec.num_logits(n), spec.num_scales)
+    has_fp32_gain = getattr(named.get("norm_weight"), "dtype", None) is _FP32
+    expected = {
+        "h_res": ((*lead, n, n), _FP32),
+        "h_out": ((*lead, hidden), x.dtype),
+        "h_post": ((*lead, n), _FP32),
+        "pre_mix": ((*lead, n), _FP32),
+        "phi": ((rows, n * hidden), _FP32),
+        "alpha": ((scales,), _FP32),
+        "bias": ((rows,), _FP32),
+        "norm_weight": ((hidden,), _FP32 if has_fp32_gain else x.dtype),
+    }
+    for name, value in named.items():
+        if name == "x" or (value is None and name in OPTIONAL):
+            continue
         _require_tensor(name, value)
+        shape, dtype = expected[name]
         if value.shape != shape:
             raise ValueError(f"{name} has shape {tuple(value.shape)}; expected {shape}")
         if value.dtype is not dtype:
             raise ValueError(f"{name} has dtype {value.dtype}; expected {dtype}")
-        raise ValueError(f"{name} is on device {value.device}; expected {self.device}, like x")
-
-    def check_post(self, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> Tensor:
-        """Returns h_res as square matrices."""
-        lead, n = self.lead, self.n
-        if isinstance(h_res, Tensor) and h_res.dim() == len(lead) + 1 and h_res.shape == (*lead, n * n):
-            h_res = h_res.unflatten(-1, (n, n))
-        self._expect("h_res", h_res, (*lead, n, n), _FP32)
-        self._expect("h_out", h_out, (*lead, self.hidden), self.dtype)
-        self._expect("h_post", h_post, (*lead, n), _FP32)
-        return h_res
-
-    def check_weights(self, phi: Tensor, alpha: Tensor, bias: Tensor, rows: int, scales: int) -> None:
-        self._expect("phi", phi, (rows, self.n * self.hidden), _FP32)
-        self._expect("alpha", alpha, (scales,), _FP32)
-        self._expect("bias", bias, (rows,), _FP32)
-
-    def check_pre(
-        self,
-        phi: Tensor,
-        alpha: Tensor,
-        bias: Tensor,
-        gain: Tensor | None,
-        pre_mix: Tensor | None,
-        spec: MhcSpec,
-    ) -> None:
-        self.check_weights(phi, alpha, bias, spec.num_logits(self.n), spec.num_scales)
-        if gain is not None:
-            is_fp32 = getattr(gain, "dtype", None) is _FP32
-            self._expect("norm_weight", gain, (self.hidden,), _FP32 if is_fp32 else self.dtype)
-        if spec.delayed_pre != (pre_mix is not None):
-            raise ValueError("pre_mix must be given when spec.delayed_pre is set, and only then")
-        if pre_mix is not None:
-            self._expect("pre_mix", pre_mix, (*self.lead, self.n), _FP32)
+        if value.device != x.device:
+            raise ValueError(f"{name} is on device {value.device}; expected {x.device}, like x")
+    return named

@@ -37,9 +37,9 @@ def require_supported(vllm_config: "VllmConfig") -> MhcLayout:
     model = vllm_config.model_config
     config = model.hf_config
     model_type = type(config).model_type
-    if not isinstance(config, MhcConfig) or ARCHITECTURES[model_type] not in config.architectures:
+    if not isinstance(config, MhcConfig) or ARCHITECTURES[model_type] not in model.architectures:
         raise CheckpointError(
-            f"config.json: architectures {config.architectures} contradicts model_type {model_type!r}"
+            f"config.json: architectures {model.architectures} contradicts model_type {model_type!r}"
         )
     layout = config.mhc_layout()
     if reasons := list(_unsupported(vllm_config)):

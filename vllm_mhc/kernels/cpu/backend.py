@@ -7,26 +7,44 @@ import threading
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
 from vllm_mhc.errors import BackendError
 from vllm_mhc.kernels.backend import Backend, Problem
-from vllm_mhc.kernels.cpu.job import BLOCK, pack_call, plan
+from vllm_mhc.kernels.cpu.job import BLOCK, POST_FIELDS, PRE_FIELDS, pack_call, plan
 from vllm_mhc.kernels.cpu.seam import compile_kernel
 from vllm_mhc.kernels.cpu.simd import FEATURES
 from vllm_mhc.kernels.reference import Weights
 
 _process = ctypes.CDLL(None)
 _MIN_THREAD_ELEMENTS = 2048  # with less than this to do, a thread costs more to wake than it saves
-_HUGE_PAGE_BYTES = 32 << 20  # from this size glibc maps fresh pages for every allocation
-_NO_POST = (0, 0, 0, 0)
-_NO_PRE = (0,) * 9
+_HUGE_PAGE_ELEMENTS = 2 << 20
+_SPLIT_TOKENS = 16  # up to here, threads that share out phi beat threads that each read all of it
+_NO_POST = (0,) * len(POST_FIELDS)
+_NO_PRE = (0,) * len(PRE_FIELDS)
+_FP32 = torch.float32
 
 
-def _ask_for_huge_pages(tensor: Tensor) -> None:
-    """Faulting a large result in 4 KiB at a time takes longer than computing it. NumPy does the same."""
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        start = tensor.data_ptr() & -mmap.PAGESIZE
-        _process.madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE)
+class _Caller(threading.local):
+    """Each calling thread has its own scratch, as the kernel runs without the GIL."""
+
+    threads = address = 0
+    scratch: Tensor
+
+
+def _empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    result = _empty_strided_cpu(shape, strides, dtype)  # Inductor's allocator, which skips the dispatcher
+    # Faulting a large result in 4 KiB at a time takes longer than computing it. NumPy asks for huge pages too.
+    if shape[0] * strides[0] >= _HUGE_PAGE_ELEMENTS and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = result.data_ptr() & -mmap.PAGESIZE
+        _process.madvise(ctypes.c_void_p(start), ctypes.c_size_t(result.nbytes), mmap.MADV_HUGEPAGE)
+    return result
+
+
+def _prepare_post(x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    tokens, n, hidden = x.shape
+    x_next = _empty((tokens, n, hidden), (n * hidden, hidden, 1), x.dtype)
+    return x_next, (h_res.data_ptr(), h_out.data_ptr(), h_post.data_ptr(), x_next.data_ptr())
 
 
 class CpuBackend(Backend):
@@ -50,59 +68,44 @@ class CpuBackend(Backend):
         self._options, self._chunks, self._scratch_floats = plan(problem.streams, problem.hidden, self.spec)
         self._rows = self.spec.num_logits(problem.streams)
         self._token_elements = problem.streams * problem.hidden
-        self._caller = threading.local()
+        self._caller = _Caller()
 
     @property
     def batch_invariant(self) -> bool:
         return True
 
     def check_tokens(self) -> tuple[int, ...]:
-        return (1, 2 * BLOCK + 5)
+        return (1, BLOCK + 5)
 
-    def _scratch(self, threads: int) -> int:
+    def _launch(self, x: Tensor, tokens: int, post: tuple[int, ...], pre: tuple[int, ...]) -> None:
+        threads = min(torch.get_num_threads(), tokens * self._token_elements // _MIN_THREAD_ELEMENTS or 1)
+        split_columns = tokens <= _SPLIT_TOKENS and pre is not _NO_PRE and min(tokens, threads) <= self._chunks
+        threads = min(threads, self._chunks if split_columns else tokens)
         caller = self._caller
-        if getattr(caller, "threads", 0) < threads:
+        if caller.threads < threads:
             caller.scratch = torch.zeros(threads, self._scratch_floats, dtype=torch.float32, device="cpu")
             caller.threads, caller.address = threads, caller.scratch.data_ptr()
-        return caller.address
-
-    def _launch(self, x: Tensor, post: tuple[int, ...], pre: tuple[int, ...], rows: int, fp32_gain: bool) -> None:
-        tokens = x.shape[0]
-        threads = min(torch.get_num_threads(), tokens * self._token_elements // _MIN_THREAD_ELEMENTS or 1)
-        split_columns = rows > 0 and tokens <= BLOCK and min(tokens, threads) <= self._chunks
-        threads = min(threads, self._chunks if split_columns else tokens)
-        call = pack_call(x.data_ptr(), *post, *pre, self._scratch(threads), tokens, rows, fp32_gain, split_columns)
+        call = pack_call(x.data_ptr(), *post, *pre, caller.address, tokens, split_columns)
         self._parallel(self._kernel, call + self._options, threads, 0)
-
-    @staticmethod
-    def _post_arguments(x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> tuple[Tensor, tuple[int, ...]]:
-        x_next = torch.empty_like(x)
-        if x_next.nbytes >= _HUGE_PAGE_BYTES:
-            _ask_for_huge_pages(x_next)
-        return x_next, (h_res.data_ptr(), h_out.data_ptr(), h_post.data_ptr(), x_next.data_ptr())
-
-    def _new_h_in(self, x: Tensor) -> Tensor:
-        h_in = x.new_empty(x.shape[0], self.problem.hidden)
-        if h_in.nbytes >= _HUGE_PAGE_BYTES:
-            _ask_for_huge_pages(h_in)
-        return h_in
 
     def _pre(self, x: Tensor, post: tuple[int, ...], w: Weights, pre_mix: Tensor | None) -> list[Tensor]:
         phi, alpha, bias, gain = w
-        tokens, n, _ = x.shape
-        results = h_in, h_post, h_res = [self._new_h_in(x), phi.new_empty(tokens, n), phi.new_empty(tokens, n, n)]
-        mix_in = mix_out = 0
+        tokens, n, hidden = x.shape
+        h_in = _empty((tokens, hidden), (hidden, 1), x.dtype)
+        h_post, h_res = _empty((tokens, n), (n, 1), _FP32), _empty((tokens, n, n), (n * n, n, 1), _FP32)
+        results = [h_in, h_post, h_res]
+        delayed = (0, 0)
         if pre_mix is not None:
             results.append(torch.empty_like(h_post))
-            mix_in, mix_out = pre_mix.data_ptr(), results[3].data_ptr()
-        inputs = (phi.data_ptr(), alpha.data_ptr(), bias.data_ptr(), 0 if gain is None else gain.data_ptr(), mix_in)
-        outputs = (h_in.data_ptr(), h_post.data_ptr(), h_res.data_ptr(), mix_out)
-        self._launch(x, post, inputs + outputs, self._rows, gain is not None and gain.dtype is torch.float32)
+            delayed = (pre_mix.data_ptr(), results[3].data_ptr())
+        norm = (0, False) if gain is None else (gain.data_ptr(), gain.dtype is _FP32)
+        pre = (self._rows, phi.data_ptr(), alpha.data_ptr(), bias.data_ptr(), h_in.data_ptr())
+        self._launch(x, tokens, post, (*pre, h_post.data_ptr(), h_res.data_ptr(), *norm, *delayed))
         return results
 
     def post(self, x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> Tensor:
-        x_next, post = self._post_arguments(x, h_res, h_out, h_post)
-        self._launch(x, post, _NO_PRE, 0, False)
+        x_next, post = _prepare_post(x, h_res, h_out, h_post)
+        self._launch(x, x.shape[0], post, _NO_PRE)
         return x_next
 
     def pre(self, x: Tensor, w: Weights, pre_mix: Tensor | None) -> list[Tensor]:
@@ -111,11 +114,12 @@ class CpuBackend(Backend):
     def post_pre(
         self, x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor, w: Weights, pre_mix: Tensor | None
     ) -> list[Tensor]:
-        x_next, post = self._post_arguments(x, h_res, h_out, h_post)
+        x_next, post = _prepare_post(x, h_res, h_out, h_post)
         return [x_next, *self._pre(x, post, w, pre_mix)]
 
     def head(self, x: Tensor, w: Weights) -> Tensor:
-        h_in = self._new_h_in(x)
-        pre = (w.phi.data_ptr(), w.alpha.data_ptr(), w.bias.data_ptr(), 0, 0, h_in.data_ptr(), 0, 0, 0)
-        self._launch(x, _NO_POST, pre, self.problem.streams, False)
+        tokens, n, hidden = x.shape
+        h_in = _empty((tokens, hidden), (hidden, 1), x.dtype)
+        pre = (n, w.phi.data_ptr(), w.alpha.data_ptr(), w.bias.data_ptr(), h_in.data_ptr())
+        self._launch(x, tokens, _NO_POST, pre + _NO_PRE[len(pre) :])
         return h_in

@@ -10,23 +10,26 @@ from vllm_mhc.kernels.cpu.simd import LANES, REGISTERS
 # The projection's register tile: TILE_TOKENS x TILE_ROWS sums, beside TILE_TOKENS + 1 operands.
 TILE_ROWS = 4
 TILE_TOKENS = 6 if REGISTERS == 32 else 3
-BLOCK = 24  # tokens that share one pass over phi
+BLOCK = 48  # tokens that share one pass over phi
 MAX_CHUNK = 512  # columns per chunk: one tile of phi and of the streams then stays in L1
-BLOCK_STRIDE = BLOCK + 24  # of arrays with a token per lane: room for a vector that starts at the last token
+BLOCK_STRIDE = BLOCK + 16  # of arrays with a token per lane: room for a vector that starts at the last token
 
 # An address of 0 leaves out the step that needs it.
-_PER_CALL = ("x", "h_res", "h_out", "h_post", "x_next", "phi", "alpha", "bias", "gain", "pre_mix")
-_PER_CALL += (
+POST_FIELDS = ("h_res", "h_out", "h_post", "x_next")
+PRE_FIELDS = (
+    "rows",
+    "phi",
+    "alpha",
+    "bias",
     "h_in",
     "next_h_post",
     "next_h_res",
-    "h_pre",
-    "scratch",
-    "tokens",
-    "rows",
+    "gain",
     "gain_is_fp32",
-    "split_columns",
+    "pre_mix",
+    "h_pre",
 )
+_PER_CALL = ("x", *POST_FIELDS, *PRE_FIELDS, "scratch", "tokens", "split_columns")
 _SIZES = ("hidden", "chunk", "chunks", "num_iters", "softmax_start", "transpose_res")
 _OFFSETS = ("partials_at", "wide_at", "sums_at", "mixes_at", "row_at", "scratch_size")
 _NUMBERS = ("hc_eps", "norm_eps", "pre_eps", "gain_eps", "post_eps", "post_scale", "clamp_low", "clamp_high")

@@ -62,11 +62,14 @@ def _round_to_upper_half(builder: Any, values: Any) -> Any:
     return builder.add(builder.add(bits, _ints(0x7FFF)), is_odd)
 
 
+def _plain_nan(builder: Any, values: Any) -> Any:
+    return builder.select(builder.fcmp_unordered("uno", values, values), FLOATS([float("nan")] * LANES), values)
+
+
 @intrinsic
 def plain_nan(_context: Any, value: Any) -> Any:
     """Replaces any NaN with the default one. Do this to fp32 inputs on their way to a bf16 store."""
-    nans = FLOATS([float("nan")] * LANES)
-    return emit(vector(value), lambda builder, v: builder.select(builder.fcmp_unordered("uno", v, v), nans, v))
+    return emit(vector(value), _plain_nan)
 
 
 @intrinsic(prefer_literal=True)
@@ -99,8 +102,8 @@ def prefetch(_context: Any, pointer: Any, _index: Any) -> Any:
 
 @intrinsic
 def load(_context: Any, pointer: Any, _index: Any, count: Any) -> Any:
-    def build(builder: Any, *place: Any) -> Any:
-        return _widen(builder, pointer.dtype, _read(builder, pointer.dtype, *place, lanes=LANES))
+    def build(builder: Any, start: Any, index: Any, left: Any) -> Any:
+        return _widen(builder, pointer.dtype, _read(builder, pointer.dtype, start, index, left, LANES))
 
     return emit(vector(pointer, types.int64, count), build)
 
@@ -123,15 +126,15 @@ def load_pair(_context: Any, pointer: Any, _index: Any, count: Any, like: Any) -
     """
 
     def build(builder: Any, start: Any, index: Any, left: Any, _like: Any) -> Any:
-        values = _read(builder, pointer.dtype, start, index, left, PAIR)
+        values, lanes = _read(builder, pointer.dtype, start, index, left, PAIR), list(range(PAIR))
         if pointer.dtype == BFLOAT16:
             bits = builder.bitcast(values, INTS)
             halves = [builder.shl(bits, _ints(16)), builder.and_(bits, _ints(-0x10000))]
+        elif like.dtype == BFLOAT16:
+            halves = [_plain_nan(builder, shuffle(builder, values, values, lanes[odd::2])) for odd in (0, 1)]
         else:
             values = _widen(builder, pointer.dtype, values)
-            lanes = list(range(PAIR))
-            picks = (lanes[::2], lanes[1::2]) if like.dtype == BFLOAT16 else (lanes[:LANES], lanes[LANES:])
-            halves = [shuffle(builder, values, values, pick) for pick in picks]
+            halves = [shuffle(builder, values, values, half) for half in (lanes[:LANES], lanes[LANES:])]
         pair = ir.ArrayType(FLOATS, 2)(None)
         for position, half in enumerate(halves):
             pair = builder.insert_value(pair, builder.bitcast(half, FLOATS), position)

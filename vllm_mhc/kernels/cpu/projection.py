@@ -7,6 +7,8 @@ from vllm_mhc.kernels.cpu.memory import advance, load, pointer_to, prefetch, sto
 from vllm_mhc.kernels.cpu.simd import LANES, fixed, fma, inline, jit, local_vectors, splat, total
 
 _TILE = TILE_TOKENS * TILE_ROWS
+_LINE = 16  # floats in a cache line
+_UNROLL = 32 // LANES  # separate sums, so that none waits for the last addition
 
 
 @inline
@@ -18,12 +20,23 @@ def padded_rows(job: Any) -> int:
 @jit
 def _widen(x: Any, wide: Any, width: int) -> Any:
     """Copy to fp32, padded with zeros to a whole vector, and return the squares."""
-    squares = others = splat(0.0)
-    for column in range(0, width, LANES):
-        values = load(x, column, None) if column + LANES <= width else load(x, column, width - column)
+    squares = local_vectors(_UNROLL)
+    for part in range(_UNROLL):
+        squares[part] = splat(0.0)
+    whole = width - width % (_UNROLL * LANES)
+    for column in range(0, whole, _UNROLL * LANES):
+        for part in range(_UNROLL):
+            values = load(x, column + part * LANES, None)
+            store(wide, column + part * LANES, values)
+            squares[part] = fma(values, values, squares[part])
+    result = splat(0.0)
+    for part in range(_UNROLL):
+        result = result + squares[part]
+    for column in range(whole, width, LANES):
+        values = load(x, column, width - column)
         store(wide, column, values)
-        squares, others = others, fma(values, values, squares)  # two sums, so that neither waits for the last
-    return squares + others
+        result = fma(values, values, result)
+    return result
 
 
 @inline
@@ -37,44 +50,66 @@ def _tile_step(tokens: Any, tile: Any, wide: Any, chunk: int, phi_rows: Any, col
             tile[token * TILE_ROWS + row] = fma(values[token], weights, tile[token * TILE_ROWS + row])
 
 
+@inline
+def _tile_line(tokens: Any, tile: Any, wide: Any, chunk: int, phi_rows: Any, line: int) -> None:
+    for part in range(_LINE // LANES):
+        _tile_step(tokens, tile, wide, chunk, phi_rows, line * _LINE + part * LANES, None)
+
+
 @jit
-def _tile(tokens: Any, sums: Any, stride: int, wide: Any, chunk: int, phi_rows: Any, width: int, ahead: int) -> None:
-    """Add to the sums of `tokens` x TILE_ROWS. Each sum sees the same operations whatever `tokens` is."""
-    tile = local_vectors(_TILE)
-    for token in range(tokens.value):
-        for row in range(TILE_ROWS):
-            tile[token * TILE_ROWS + row] = load(sums, token * stride + row * LANES, None)
-    column = 0
-    while column + LANES <= width:
-        if tokens.value < TILE_TOKENS:
-            for row in range(TILE_ROWS):
-                prefetch(phi_rows[row], ahead + column)
+def _tiles(
+    tokens: Any, first: int, last: int, job: Any, sums: Any, wide: Any, phi_rows: Any, width: int, ahead: int
+) -> None:
+    """Add to the sums of tokens first:last, in tiles of `tokens` x TILE_ROWS, and fetch the phi that lies `ahead`.
+
+    Each sum sees the same operations whatever `tokens` is.
+    """
+    tile, chunk, lines = local_vectors(_TILE), job.chunk, width // _LINE
+    sums, wide = advance(sums, first * TILE_ROWS * LANES), advance(wide, first * chunk)
+    for token in range(first, last, tokens.value):
+        for index in range(tokens.value * TILE_ROWS):
+            tile[index] = load(sums, index * LANES, None)
+        if tokens.value > 1 and token == 0:  # one token only waits for memory anyway
+            for line in range(lines):
+                for row in range(TILE_ROWS):
+                    prefetch(phi_rows[row], ahead + line * _LINE)
+                _tile_line(tokens, tile, wide, chunk, phi_rows, line)
         else:
-            prefetch(phi_rows[0], ahead + column)
-        _tile_step(tokens, tile, wide, chunk, phi_rows, column, None)
-        column += LANES
-    if column < width:
-        _tile_step(tokens, tile, wide, chunk, phi_rows, column, width - column)
-    for token in range(tokens.value):
-        for row in range(TILE_ROWS):
-            store(sums, token * stride + row * LANES, tile[token * TILE_ROWS + row])
+            for line in range(lines):
+                _tile_line(tokens, tile, wide, chunk, phi_rows, line)
+        for column in range(lines * _LINE, width, LANES):
+            _tile_step(tokens, tile, wide, chunk, phi_rows, column, width - column)
+        for index in range(tokens.value * TILE_ROWS):
+            store(sums, index * LANES, tile[index])
+        sums, wide = advance(sums, tokens.value * TILE_ROWS * LANES), advance(wide, tokens.value * chunk)
+
+
+@inline
+def _add_rows(job: Any, tokens: int, sums: Any, wide: Any, phi_rows: Any, width: int, ahead: int) -> None:
+    """Whole tiles of tokens, then pairs, then the odd one."""
+    paired, single = tokens - tokens % TILE_TOKENS, tokens - tokens % TILE_TOKENS % 2
+    _tiles(fixed(TILE_TOKENS), 0, paired, job, sums, wide, phi_rows, width, ahead)
+    if paired < single:
+        _tiles(fixed(2), paired, single, job, sums, wide, phi_rows, width, ahead)
+    if single < tokens:
+        _tiles(fixed(1), single, tokens, job, sums, wide, phi_rows, width, ahead)
 
 
 @jit
 def project(job: Any, n: Any, x: Any, tokens: int, start: int, stop: int, scratch: Any, partials: Any) -> None:
     """Write partials[row, token] for columns start:stop of the `tokens` tokens at x."""
-    hidden, chunk, width, rows = job.hidden, job.chunk, stop - start, padded_rows(job)
-    wide, sums = advance(scratch, job.wide_at), advance(scratch, job.sums_at)
-    stride, row_length = (rows + 1) * LANES, n.value * hidden
-    for index in range(0, tokens * stride, LANES):
-        store(sums, index, splat(0.0))
+    hidden, width, rows, row_length = job.hidden, stop - start, padded_rows(job), n.value * job.hidden
+    wide = advance(scratch, job.wide_at)
+    sums = advance(scratch, job.sums_at)  # a vector for each [tile of rows, token, row in the tile]
+    squares = advance(sums, rows * tokens * LANES)
+    for index in range((rows + 1) * tokens):
+        store(sums, index * LANES, splat(0.0))
 
     for stream in range(n.value):
         offset = stream * hidden + start
         for token in range(tokens):
-            squares = _widen(advance(x, token * row_length + offset), advance(wide, token * chunk), width)
-            index = token * stride + rows * LANES
-            store(sums, index, load(sums, index, None) + squares)
+            more = _widen(advance(x, token * row_length + offset), advance(wide, token * job.chunk), width)
+            store(squares, token * LANES, load(squares, token * LANES, None) + more)
         phi = advance(pointer_to("float32", job.phi), offset)
         for row in range(0, rows, TILE_ROWS):
             last = job.rows - 1  # a ragged tile repeats the last row into sums that nothing reads
@@ -89,21 +124,12 @@ def project(job: Any, n: Any, x: Any, tokens: int, start: int, stop: int, scratc
             elif stream + 1 < n.value:
                 ahead = hidden - row * row_length
             else:
-                ahead = chunk - stream * hidden - row * row_length
-            token = 0
-            while token < tokens:
-                at, values = advance(sums, token * stride + row * LANES), advance(wide, token * chunk)
-                if tokens - token >= TILE_TOKENS:
-                    turn = token // TILE_TOKENS % TILE_ROWS * row_length
-                    _tile(fixed(TILE_TOKENS), at, stride, values, chunk, phi_rows, width, ahead + turn)
-                    token += TILE_TOKENS
-                elif tokens - token >= 2:
-                    _tile(fixed(2), at, stride, values, chunk, phi_rows, width, ahead)
-                    token += 2
-                else:
-                    _tile(fixed(1), at, stride, values, chunk, phi_rows, width, ahead)
-                    token += 1
+                ahead = job.chunk - stream * hidden - row * row_length
+            _add_rows(job, tokens, advance(sums, row * tokens * LANES), wide, phi_rows, width, ahead)
 
     for token in range(tokens):
-        for row in range(rows + 1):
-            partials[row * BLOCK_STRIDE + token] = total(load(sums, token * stride + row * LANES, None))
+        for row in range(0, rows, TILE_ROWS):
+            for part in range(TILE_ROWS):
+                index = row * tokens + token * TILE_ROWS + part
+                partials[(row + part) * BLOCK_STRIDE + token] = total(load(sums, index * LANES, None))
+        partials[rows * BLOCK_STRIDE + token] = total(load(squares, token * LANES, None))

@@ -9,7 +9,7 @@ from numba import carray, cfunc, types
 
 from vllm_mhc.kernels.cpu.gates import compute_mixes, write_mixes
 from vllm_mhc.kernels.cpu.job import BLOCK, BLOCK_STRIDE, JOB
-from vllm_mhc.kernels.cpu.memory import advance, pointer_like, pointer_to
+from vllm_mhc.kernels.cpu.memory import advance, pointer_like, pointer_to, prefetch
 from vllm_mhc.kernels.cpu.projection import padded_rows, project
 from vllm_mhc.kernels.cpu.simd import LANES, fixed, inline, jit
 from vllm_mhc.kernels.cpu.streams import collapse, post
@@ -21,9 +21,9 @@ _barrier = types.ExternalFunction("GOMP_barrier", types.void())
 
 @inline
 def _share(count: int) -> tuple[int, int]:
-    """This thread's part of range(count)."""
+    """This thread's part of range(count). A lone item goes to the caller's own thread."""
     index, threads = _thread_index(), _thread_count()
-    return count * index // threads, count * (index + 1) // threads
+    return (count * index + threads - 1) // threads, (count * (index + 1) + threads - 1) // threads
 
 
 @inline
@@ -39,7 +39,8 @@ def _sweep(job: Any, n: Any, x: Any, first: int, last: int, chunks: tuple[int, i
         start, stop = chunk * job.chunk, min((chunk + 1) * job.chunk, job.hidden)
         if job.x_next:
             for token in range(first, last):
-                post(job, n, x, token, start, stop)
+                following = (token + 1, start) if token + 1 < last else (first, stop)
+                post(job, n, x, token, start, stop, *following)
         partials = advance(sums, chunk * (padded_rows(job) + 1) * BLOCK_STRIDE)
         project(job, n, block, last - first, start, stop, scratch, partials)
 
@@ -60,13 +61,23 @@ def _finish(job: Any, n: Any, x: Any, first: int, last: int, scratch: Any, sums:
         collapse(job, n, _new_streams(job, x), token, h_pre, stride, row)
 
 
+@inline
+def _fetch_small_weights(job: Any, x: Any) -> None:
+    """Each would otherwise be one more wait for memory while the other threads idle."""
+    prefetch(pointer_to("float32", job.alpha), 0)
+    for index in range(0, job.rows + 15, 16):
+        prefetch(pointer_to("float32", job.bias), index)
+    for index in range(0, job.hidden if job.gain else 0, 32):
+        prefetch(pointer_like(x, job.gain), index)
+
+
 @jit
 def _run(job: Any, n: Any, x: Any) -> None:
     first, last = _share(job.tokens)
     zero = types.int64(0)  # a literal would make Numba compile each callee a second time
     if job.phi == 0:
         for token in range(first, last):
-            post(job, n, x, token, zero, job.hidden)
+            post(job, n, x, token, zero, job.hidden, token + 1, zero)
         return
     shared = pointer_to("float32", job.scratch)
     scratch = advance(shared, _thread_index() * job.scratch_size)
@@ -74,6 +85,8 @@ def _run(job: Any, n: Any, x: Any) -> None:
         # With few tokens, reading phi is most of the work, so each thread reads only its own columns.
         sums = advance(shared, job.partials_at)
         _sweep(job, n, x, zero, job.tokens, _share(job.chunks), scratch, sums)
+        if first < last:
+            _fetch_small_weights(job, x)
         _barrier()
         _finish(job, n, x, first, last, scratch, advance(sums, first))
         return

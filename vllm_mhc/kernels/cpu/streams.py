@@ -36,8 +36,8 @@ def _post_columns(n: Any, x: Any, h_out: Any, x_next: Any, hidden: int, mixes: A
 
 
 @jit
-def post(job: Any, n: Any, x: Any, token: int, start: int, stop: int) -> None:
-    """Columns start:stop of one token's new streams."""
+def post(job: Any, n: Any, x: Any, token: int, start: int, stop: int, next_token: int, next_start: int) -> None:
+    """Columns start:stop of one token's new streams, while fetching those that the next call will want."""
     hidden = job.hidden
     h_post, h_res = pointer_to("float32", job.h_post), pointer_to("float32", job.h_res)
     mixes = local_vectors(_MAX_MIXES)
@@ -50,10 +50,9 @@ def post(job: Any, n: Any, x: Any, token: int, start: int, stop: int) -> None:
     x = advance(x, token * n.value * hidden)
     column = start
     while column + PAIR <= stop:
-        # The next token's columns lie a page or more away, where the hardware would not look.
-        prefetch(h_out, hidden + column)
+        prefetch(h_out, (next_token - token) * hidden + next_start - start + column)
         for j in range(n.value):
-            prefetch(x, (n.value + j) * hidden + column)
+            prefetch(x, ((next_token - token) * n.value + j) * hidden + next_start - start + column)
         _post_columns(n, x, h_out, x_next, hidden, mixes, column, None)
         column += PAIR
     if column < stop:
@@ -74,7 +73,7 @@ def _weighted_sum(n: Any, x: Any, hidden: int, h_pre: Any, column: int, count: A
 def _scale_columns(row: Any, scale: Any, gain: Any, h_in: Any, column: int, count: Any) -> None:
     a, b = load_pair(row, column, None, row)
     gain_a, gain_b = load_pair(gain, column, count, h_in)
-    store_pair(h_in, column, count, plain_nan(a * scale * gain_a), plain_nan(b * scale * gain_b))
+    store_pair(h_in, column, count, a * scale * gain_a, b * scale * gain_b)
 
 
 @jit
