@@ -38,9 +38,7 @@ def require_supported(vllm_config: "VllmConfig") -> MhcLayout:
     config = model.hf_config
     model_type = type(config).model_type
     if not isinstance(config, MhcConfig) or ARCHITECTURES[model_type] not in model.architectures:
-        raise CheckpointError(
-            f"config.json: architectures {model.architectures} contradicts model_type {model_type!r}"
-        )
+        raise CheckpointError(f"config.json: architectures {model.architectures} contradicts model_type {model_type!r}")
     layout = config.mhc_layout()
     if reasons := list(_unsupported(vllm_config)):
         raise ValueError(f"vllm-mhc does not support {'; nor '.join(reasons)}")

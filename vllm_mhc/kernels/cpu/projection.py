@@ -8,6 +8,8 @@ from vllm_mhc.kernels.cpu.simd import LANES, fixed, fma, inline, jit, local_vect
 
 _TILE = TILE_TOKENS * TILE_ROWS
 _LINE = 16  # floats in a cache line
+_CARRIERS = 16
+_PACES = (0, *(-(-_LINE // carriers) for carriers in range(1, _CARRIERS + 1)))  # floats per token and line
 _UNROLL = 32 // LANES  # separate sums, so that none waits for the last addition
 
 
@@ -65,14 +67,18 @@ def _tiles(
     Each sum sees the same operations whatever `tokens` is.
     """
     tile, chunk, lines = local_vectors(_TILE), job.chunk, width // _LINE
+    # The fetch is spread over the first tokens' tiles, as a burst would stall them. One token waits for memory anyway.
+    carriers = min(job.tokens, _CARRIERS) if job.tokens > 1 else 0
+    pace = _PACES[carriers]
     sums, wide = advance(sums, first * TILE_ROWS * LANES), advance(wide, first * chunk)
     for token in range(first, last, tokens.value):
         for index in range(tokens.value * TILE_ROWS):
             tile[index] = load(sums, index * LANES, None)
-        if tokens.value > 1 and token == 0:  # one token only waits for memory anyway
+        if token < carriers:
+            fetched = ahead + token * lines * pace
             for line in range(lines):
                 for row in range(TILE_ROWS):
-                    prefetch(phi_rows[row], ahead + line * _LINE)
+                    prefetch(phi_rows[row], fetched + line * tokens.value * pace)
                 _tile_line(tokens, tile, wide, chunk, phi_rows, line)
         else:
             for line in range(lines):
