@@ -26,7 +26,7 @@ from vllm_mhc.checkpoint.convert import convert
 
 # From vLLM 0.35 a stock Llama runs on the Transformers backend. Compare with the native class, which ours extends.
 NATIVE = {"LlamaForCausalLM": "vllm.model_executor.models.llama:LlamaForCausalLM"}
-STEPS = 24
+STEPS = 12
 
 
 def _offline_worker(pipe, model, options, env):
