@@ -31,7 +31,7 @@ def take_over(vllm_config: Any) -> None:
             raise ValueError(f"{reason}, but vllm-mhc cannot replace the mHC of {subject}; drop --plugin mhc")
         logger.warning("mHC of %s: took no call site; left all, because vllm-mhc has no replacement for them", subject)
         return
-    # Only the CPU backend has been measured against vLLM's own kernels: see docs/released-models.md.
+    # Only the CPU backend has been measured against vLLM's own kernels: see docs/performance.md.
     if not reason and platform == "cpu" and warm_up() == "cpu":
         reason = "our CPU kernels were measured to be faster than vLLM's"
     if not reason:
