@@ -1,4 +1,6 @@
 import os
+import platform
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -101,7 +103,18 @@ def test_sixteen_lanes_as_on_avx512(tmp_path):
     """Only our choice of width and tile is told of AVX-512; LLVM splits the vectors to suit this processor."""
     pretend = """
 from unittest import mock
+from numba.core.registry import cpu_target
+cpu_target.target_context  # made now, for the real processor
 with mock.patch("numba.core.codegen.get_host_cpu_features", lambda: "+avx512f"):
     import vllm_mhc.kernels.cpu.simd
 """
     assert run_python(pretend + WARM_UP, NUMBA_CACHE_DIR=str(tmp_path)).split() == ["cpu", "16", "0"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="Numba compiles only for its own architecture")
+@pytest.mark.parametrize(("processor", "dtype"), [("znver4", "bfloat16"), ("sapphirerapids", "float16")])
+def test_it_compiles_for_avx512(tmp_path, processor, dtype):
+    code = f"from vllm_mhc.kernels.cpu.backend import compile_kernel; print(compile_kernel({dtype!r}, 4)._library.get_asm_str())"
+    target = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": "+avx512f"}
+    assert re.search(r"vfmadd\w+\s+%zmm", run_python(code, NUMBA_CACHE_DIR=str(tmp_path), **target))
