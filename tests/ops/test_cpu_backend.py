@@ -115,6 +115,9 @@ with mock.patch("numba.core.codegen.get_host_cpu_features", lambda: "+avx512f"):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="Numba compiles only for its own architecture")
 @pytest.mark.parametrize(("processor", "dtype"), [("znver4", "bfloat16"), ("sapphirerapids", "float16")])
 def test_it_compiles_for_avx512(tmp_path, processor, dtype):
-    code = f"from vllm_mhc.kernels.cpu.backend import compile_kernel; print(compile_kernel({dtype!r}, 4)._library.get_asm_str())"
+    code = f"""
+from vllm_mhc.kernels.cpu.backend import compile_kernel
+print(compile_kernel({dtype!r}, 4)._library.get_asm_str())
+"""
     target = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": "+avx512f"}
     assert re.search(r"vfmadd\w+\s+%zmm", run_python(code, NUMBA_CACHE_DIR=str(tmp_path), **target))
