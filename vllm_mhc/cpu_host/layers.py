@@ -1,5 +1,6 @@
 """Linear layers, experts and weight-only quantisation in plain torch."""
 
+import threading
 from typing import Any
 
 import torch
@@ -20,6 +21,20 @@ WIDENED_ELEMENTS = 1 << 20
 HAS_BF16_MATMUL = torch.ops.mkldnn._is_mkldnn_bf16_supported() if torch.backends.mkldnn.is_available() else False
 
 
+class _Widener(threading.local):
+    """Reuses one buffer: fresh memory for each slice can cost more in page faults than the product does."""
+
+    def __init__(self) -> None:
+        with torch.inference_mode(False):
+            self._buffer = torch.empty(WIDENED_ELEMENTS, dtype=torch.float32, device="cpu")
+
+    def __call__(self, part: Tensor) -> Tensor:
+        return self._buffer[: part.numel()].view(part.shape).copy_(part)
+
+
+_widen = _Widener()
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if x.dtype == torch.float32 or (x.dtype == torch.bfloat16 and HAS_BF16_MATMUL):
         return F.linear(x, weight, bias)
@@ -31,7 +46,7 @@ def _half_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
     wide = x.float()
     parts = weight.split(max(1, WIDENED_ELEMENTS // weight.shape[1]))
-    out = torch.cat([F.linear(wide, part.float()) for part in parts], -1)
+    out = torch.cat([F.linear(wide, _widen(part)) for part in parts], -1)
     return (out if bias is None else out + bias).to(x.dtype)
 
 
