@@ -22,12 +22,12 @@ test-slow: venv
 	.venv/bin/pytest -m slow
 
 test-versions: .venv-0.36/.built .venv-0.30/.built
-	.venv-0.36/bin/pytest -m "not slow" tests/serving tests/plugin tests/released tests/cpu_host
-	PYTHONPATH=.venv-0.30 .venv/bin/pytest tests/old_vllm
+	.venv-0.36/bin/pytest -m "not slow" tests/model_executor tests/cpu_host
+	PYTHONPATH=.venv-0.30 .venv/bin/pytest tests/model_executor/old_vllm
 
 test-ascend: .venv-ascend/.built .venv-triton-ascend/.built
 	.venv-ascend/bin/pytest tests/ascend
-	.venv-triton-ascend/bin/pytest tests/triton/test_compile_ascend.py
+	.venv-triton-ascend/bin/pytest tests/kernels/triton/test_compile_ascend.py
 
 $(UV):
 	$(PYTHON) -m venv .venv
@@ -51,7 +51,7 @@ $(UV):
 	$(PYTHON) tests/ascend/build_env.py .venv-ascend
 	touch $@
 
-.venv-triton-ascend/.built: tests/triton/requirements-ascend.txt
+.venv-triton-ascend/.built: tests/kernels/triton/requirements-ascend.txt
 	$(PYTHON) -m venv .venv-triton-ascend
 	.venv-triton-ascend/bin/python -m pip install --quiet -r $<
 	touch $@

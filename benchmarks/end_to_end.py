@@ -20,9 +20,9 @@ import openai
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tests.engine import open_llm, serve
-from vllm_mhc.bench.runner import device_name, versions
-from vllm_mhc.checkpoint.convert import convert
+from tests.support.engine import open_llm, serve
+from vllm_mhc.tools.bench.runner import device_name, versions
+from vllm_mhc.tools.convert import convert
 
 # From vLLM 0.35 a stock Llama runs on the Transformers backend. Compare with the native class, which ours extends.
 NATIVE = {"LlamaForCausalLM": "vllm.model_executor.models.llama:LlamaForCausalLM"}

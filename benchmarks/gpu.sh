@@ -15,7 +15,7 @@ tests() {
     # Most of the time goes to compiling, so several processes share the GPU if pytest-xdist is there.
     local workers=()
     if "$python" -c 'import xdist' 2>/dev/null; then workers=(-n 8); fi
-    "$python" -m pytest -q -rs "${workers[@]}" tests/triton/test_gpu.py "$@"
+    "$python" -m pytest -q -rs "${workers[@]}" tests/kernels/triton/test_gpu.py "$@"
 }
 
 bench() {

@@ -18,8 +18,8 @@ from peers import vllm_cpu
 from torch import nn
 
 from vllm_mhc import envs, ops
-from vllm_mhc.bench.timing import make_timer, take_turns
 from vllm_mhc.model_executor.released.takeover import take_over
+from vllm_mhc.tools.bench.timing import make_timer, take_turns
 
 FLASH = SimpleNamespace(
     architectures=["DeepseekV4ForCausalLM"],

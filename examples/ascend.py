@@ -11,7 +11,7 @@ from pathlib import Path
 from vllm import LLM, SamplingParams
 
 import vllm_mhc
-from vllm_mhc.checkpoint.convert import convert
+from vllm_mhc.tools.convert import convert
 
 PROMPTS = ["The capital of France is", "Water freezes at a temperature of", "def fibonacci(n):"]
 GRAPH_MODES = ("FULL_AND_PIECEWISE", "FULL_DECODE_ONLY", "FULL", "PIECEWISE", "NONE")

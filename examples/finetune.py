@@ -13,8 +13,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import vllm_mhc.hf  # noqa: F401  (registers mHC checkpoints with the Auto classes)
-from vllm_mhc.checkpoint.convert import convert
 from vllm_mhc.cli import main as vllm_mhc_command
+from vllm_mhc.tools.convert import convert
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path(__file__).with_suffix(".txt")

@@ -4,7 +4,7 @@ import pytest
 
 from vllm_mhc.log import logger
 
-pytest.register_assert_rewrite("tests.contract")
+pytest.register_assert_rewrite("tests.kernels.contract")
 
 
 @pytest.fixture

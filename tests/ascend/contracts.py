@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.contract import Contract
+from tests.kernels.contract import Contract
 from vllm_mhc.configs.spec import MhcSpec
 
 

@@ -12,7 +12,7 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from vllm_mhc import devices
+from vllm_mhc.tools import devices
 
 # These ops are host code that launches kernels, so the recorder follows them inside.
 HOST_NAMESPACES = ("vllm_mhc", "vllm")

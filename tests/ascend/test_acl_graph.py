@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.ascend.vendor_stand_ins import cann_stand_in
-from tests.mhc_models import random_mhc_tensors, save_mhc_model
+from tests.support.mhc_models import random_mhc_tensors, save_mhc_model
 from vllm_mhc import envs
 from vllm_mhc.kernels import selection
 from vllm_mhc.kernels.ascend.vllm_ascend import VllmAscendBackend

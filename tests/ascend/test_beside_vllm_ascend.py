@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.ascend.recorded_graph import give_the_cpu_graphs
-from tests.mhc_models import edit_tensors, save_mhc_model
+from tests.support.mhc_models import edit_tensors, save_mhc_model
 from vllm_mhc import envs, ops
 from vllm_mhc.cli import main
 from vllm_mhc.kernels import selection
@@ -116,7 +116,7 @@ def test_the_doctor_examines_every_vendor(as_npu, monkeypatch, capfd):
 
 
 def test_the_doctor_reads_the_chip_and_cann_s_version(monkeypatch):
-    from vllm_mhc.doctor.machine import describe_machine
+    from vllm_mhc.tools.doctor.machine import describe_machine
 
     monkeypatch.setattr(torch.npu, "device_count", lambda: 1)
     facts = describe_machine(torch.device("npu", 0))

@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from tests.ascend import contracts
-from tests.mhc_models import save_mhc_model
-from tests.oracle import logprobs
-from vllm_mhc.devices import find_device
-from vllm_mhc.doctor.checks import graph_replay
+from tests.support.mhc_models import save_mhc_model
+from tests.support.oracle import logprobs
 from vllm_mhc.errors import BackendError
 from vllm_mhc.kernels.selection import checked_backend
+from vllm_mhc.tools.devices import find_device
+from vllm_mhc.tools.doctor.checks import graph_replay
 
 HAS_NPU = hasattr(torch, "npu") and torch.npu.is_available()
 pytestmark = [pytest.mark.npu, pytest.mark.skipif(not HAS_NPU, reason="needs an Ascend NPU")]
@@ -62,7 +62,7 @@ def checkpoint(tmp_path_factory):
 @pytest.mark.engine
 @pytest.mark.parametrize("mode", ["NONE", "PIECEWISE", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE"])
 def test_served_logprobs_agree_with_an_independent_model(checkpoint, mode):
-    from tests.engine import serve
+    from tests.support.engine import serve
 
     prompts = [list(range(10, 10 + length)) for length in (5, 9, 30)]  # a batch of three is padded
     query = {"prompt": prompts, "max_tokens": 8, "temperature": 0, "ignore_eos": True}

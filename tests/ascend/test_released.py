@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.released import fixtures
-from tests.released import layers as harness
-from tests.released.layers import LAYERS, SPECS, assert_matches, embeddings, expand, make_config
+from tests.model_executor.released import fixtures
+from tests.model_executor.released import layers as harness
+from tests.model_executor.released.layers import LAYERS, SPECS, assert_matches, embeddings, expand, make_config
 from vllm_mhc.kernels import reference
 from vllm_mhc.kernels.backend import Problem
 from vllm_mhc.kernels.check import make_sample

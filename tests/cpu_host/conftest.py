@@ -1,1 +1,1 @@
-import tests.engine  # noqa: F401  (selects the CPU host before any test imports vLLM)
+import tests.support.engine  # noqa: F401  (selects the CPU host before any test imports vLLM)

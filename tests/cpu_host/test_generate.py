@@ -12,8 +12,8 @@ from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import StructuredOutputsParams
 
-from tests.engine import open_llm
-from tests.tiny_models import save_tiny_model
+from tests.support.engine import open_llm
+from tests.support.tiny_models import save_tiny_model
 
 pytestmark = pytest.mark.engine
 

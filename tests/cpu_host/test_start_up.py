@@ -6,8 +6,8 @@ pytest.importorskip("vllm")
 
 from vllm import EngineArgs
 
-from tests.engine import open_llm
-from tests.tiny_models import save_tiny_model
+from tests.support.engine import open_llm
+from tests.support.tiny_models import save_tiny_model
 from vllm_mhc import cpu_host
 from vllm_mhc.cpu_host import limits
 from vllm_mhc.cpu_host.attention import Attention

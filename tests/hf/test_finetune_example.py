@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.engine import ENVIRONMENT
+from tests.support.engine import ENVIRONMENT
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "finetune.py"
 

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
 
 import vllm_mhc.hf  # noqa: F401
-from tests.mhc_models import MHC_FAMILIES, edit_config, edit_tensors, save_mhc_model
-from tests.oracle import logprobs
+from tests.support.mhc_models import MHC_FAMILIES, edit_config, edit_tensors, save_mhc_model
+from tests.support.oracle import logprobs
 from vllm_mhc.errors import CheckpointError
 
 TOKENS = list(range(5, 300, 9))

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.engine import ENVIRONMENT
-from tests.tiny_models import save_tiny_model
+from tests.support.engine import ENVIRONMENT
+from tests.support.tiny_models import save_tiny_model
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
 

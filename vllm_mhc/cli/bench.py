@@ -42,11 +42,11 @@ def run(args: argparse.Namespace) -> int:
     import torch
 
     from vllm_mhc import envs
-    from vllm_mhc.bench import implementations, runner
-    from vllm_mhc.bench.case import Case
-    from vllm_mhc.devices import find_device
     from vllm_mhc.kernels.backend import Problem
     from vllm_mhc.kernels.validation import check_sizes
+    from vllm_mhc.tools.bench import implementations, runner
+    from vllm_mhc.tools.bench.case import Case
+    from vllm_mhc.tools.devices import find_device
 
     device, dtype = find_device(args.device), getattr(torch, args.dtype)
     tokens, widths = (CPU_TOKENS, CPU_HIDDEN) if device.type == "cpu" else (ACCELERATOR_TOKENS, ACCELERATOR_HIDDEN)

@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from vllm_mhc.checkpoint.convert import convert
+    from vllm_mhc.tools.convert import convert
 
     transposed = args.orientation and args.orientation == "transposed"
     flags = {"hc_mult": args.streams, "hc_exit": args.exit, "hc_transpose_res": transposed}

@@ -45,11 +45,11 @@ def run(args: argparse.Namespace) -> int:
         import torch
 
         from vllm_mhc import envs
-        from vllm_mhc.devices import find_device
-        from vllm_mhc.doctor.examine import examine
-        from vllm_mhc.doctor.model_shapes import with_model_shapes
         from vllm_mhc.kernels.backend import Problem
         from vllm_mhc.kernels.validation import check_sizes
+        from vllm_mhc.tools.devices import find_device
+        from vllm_mhc.tools.doctor.examine import examine
+        from vllm_mhc.tools.doctor.model_shapes import with_model_shapes
 
         device, invariant = find_device(args.device), envs.batch_invariant()
         problem = Problem(device, torch.bfloat16, DEFAULT_STREAMS, DEFAULT_HIDDEN, batch_invariant=invariant)

@@ -7,9 +7,9 @@ with status 1 if they disagree. With --against, logprobs saved by training code 
 import argparse
 from pathlib import Path
 
-from vllm_mhc.checkpoint.agreement import TOLERANCES
-from vllm_mhc.checkpoint.json_text import parse_object
 from vllm_mhc.cli.signals import unwind_on_termination
+from vllm_mhc.tools.json_text import parse_object
+from vllm_mhc.tools.verify.agreement import TOLERANCES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     engine_args = parse_object(args.engine_args, "--engine-args")
-    from vllm_mhc.checkpoint.verify import verify
+    from vllm_mhc.tools.verify.comparison import verify
 
     with unwind_on_termination():
         report = verify(

@@ -1,0 +1,5 @@
+from tests.kernels.contract import Contract
+
+
+class TestReference(Contract):
+    backend = "reference"

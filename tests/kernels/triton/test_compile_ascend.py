@@ -1,0 +1,91 @@
+"""Compile every variant for Ascend with triton-ascend, through memory planning and down to LLVM IR.
+
+The last step, to machine code, needs CANN's `bisheng` and `ld.lld`. Scripts stand in for them.
+"""
+
+import os
+import platform
+import sys
+from importlib import metadata
+
+import pytest
+import torch
+
+if not any(metadata.distributions(name="triton-ascend")):
+    pytest.skip("needs the environment of requirements-ascend.txt", allow_module_level=True)
+
+from tests.kernels.triton.offline import compile_only, problem
+from vllm_mhc.kernels.check import make_sample
+from vllm_mhc.kernels.triton.backend import TritonBackend, find_chip
+
+pytestmark = pytest.mark.slow
+
+CHIPS = ("Ascend910B3", "Ascend910_9382", "Ascend950PR_9579")
+
+STAND_IN_TOOL = f"""#!{sys.executable} -IS
+import pathlib, sys
+
+arguments = sys.argv[1:]
+if "-o" in arguments and "--shared" not in arguments:
+    output = arguments.pop(arguments.index("-o") + 1)
+    inputs = [pathlib.Path(name) for name in arguments if name.endswith((".ll", ".o"))]
+    pathlib.Path(output).write_bytes(b"".join(path.read_bytes() for path in inputs))
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def stand_in_cann(tmp_path_factory):
+    home = tmp_path_factory.mktemp("cann")
+    toolkit = home / f"{platform.machine()}-linux"
+    toolkit.mkdir()
+    (toolkit / "ascend_toolkit_install.info").write_text("version=9.1.0\n")
+    for name in ("bisheng", "ld.lld"):
+        (home / name).write_text(STAND_IN_TOOL)
+        (home / name).chmod(0o755)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ASCEND_HOME_PATH", str(home))
+        patch.setenv("PATH", str(home), prepend=os.pathsep)
+        patch.setenv("TRITON_CACHE_DIR", str(home / "cache"))  # these binaries must never reach a real cache
+        yield
+
+
+def on(chip):
+    # What the compiler would ask the device: its name and its core counts.
+    return compile_only(chip, block_compile_context=(chip, 24, (False, 24, 48), None))
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_every_variant_compiles_and_serves_every_batch(chip):
+    with on(chip) as launches:
+        backend = TritonBackend(problem(hidden=7168))
+        compiled = {launch.kernel.hash for launch in launches}
+        for tokens in (2, 16, 1000):
+            sample = make_sample(backend.problem, tokens)
+            backend.post_pre(*sample[:4], sample.weights, None)
+    assert {launch.kernel.hash for launch in launches} == compiled
+    assert len(compiled) == 6
+    assert all(b"define " in launch.kernel.asm["npubin"] for launch in launches)
+    assert max(launch.programs for launch in launches) == 48
+
+
+@pytest.mark.parametrize("chip", CHIPS[::2])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"hidden": 576, "streams": 3, "dtype": torch.float16, "res_clamp": (-8, 8), "sinkhorn_start": "exp"},
+        {"hidden": 5120, "dtype": torch.float32, "mix": "identity", "delayed_pre": True},
+        {"hidden": 65536, "streams": 8},
+    ],
+    ids=["n3", "fp32", "largest"],
+)
+def test_other_problems_compile(chip, changes):
+    with on(chip) as launches:
+        TritonBackend(problem(**changes))
+    assert all(b"define " in launch.kernel.asm["npubin"] for launch in launches)
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_an_oversized_block_is_refused(chip):
+    with on(chip), pytest.raises(Exception, match=r"(?i)(ub|l1|cbuf|l0\w?) overflow"):
+        launch = find_chip(problem()).launches[0]
+        TritonBackend(problem(), (launch._replace(block=1024, chunk=1024),))

@@ -1,5 +1,0 @@
-from tests.contract import Contract
-
-
-class TestReference(Contract):
-    backend = "reference"

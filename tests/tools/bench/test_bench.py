@@ -1,0 +1,163 @@
+import json
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from vllm_mhc import cli, envs
+from vllm_mhc.cli.bench import OPS
+from vllm_mhc.kernels.backend import Problem
+from vllm_mhc.tools.bench import case, runner, timing
+
+PEER = """
+from vllm_mhc.errors import BackendError
+from vllm_mhc.kernels.backend import ReferenceBackend
+
+NAME = "peer"
+
+def prepare(case, sample):
+    {change}
+    return lambda: case.call(ReferenceBackend(case.problem), sample)
+"""
+
+
+@pytest.fixture
+def bench(monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv(envs.BACKEND, "reference")
+    monkeypatch.setattr(case, "MAX_SETS", 3)
+    monkeypatch.setattr(runner, "TURN_SECONDS", 1e-9)
+    output = tmp_path / "results" / "rows.jsonl"
+
+    def run(*arguments, peer=None):
+        if peer is not None:
+            (tmp_path / "peer.py").write_text(PEER.format(change=peer))
+            arguments += ("--peer", str(tmp_path / "peer.py"))
+        defaults = ["bench", "--device", "cpu", "--tokens", "70", "--hidden", "32", "--impl", "vllm_mhc"]
+        status = cli.main([*defaults, "--output", str(output), *arguments])
+        rows = [json.loads(line) for line in output.read_text().splitlines()] if output.exists() else []
+        return status, rows, capsys.readouterr().err
+
+    return run
+
+
+def test_writes_a_row_for_each_op_and_implementation(bench):
+    status, rows, _ = bench("--op", *OPS, "--impl", "vllm_mhc", "copy", "--dtype", "float16", "--streams", "3", peer="")
+    assert status == 0
+    assert [(row["op"], row["impl"]) for row in rows] == [(op, i) for op in OPS for i in ("vllm_mhc", "copy", "peer")]
+    wanted = {"tokens": 70, "hidden": 32, "streams": 3, "dtype": "float16", "backend": "reference"}
+    assert wanted.items() <= rows[0].items()
+    assert rows[0]["versions"]["torch"] == torch.__version__
+    assert all(0 < row["error"] < 1e-3 for row in rows if row["impl"] != "copy")
+
+
+def test_a_second_run_appends(bench):
+    bench()
+    assert len(bench()[1]) == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "message"),
+    [
+        ("sample = sample._replace(h_res=sample.h_res.mT)", 1, "FAILED peer at mhc_post_pre D=32 T=70: wrong results"),
+        ("sample = sample._replace(weights=sample.weights._replace(norm_weight=None))", 1, "wrong results"),
+        ("x = sample.x.clone(); x[-1, 0, 0] = float('nan'); sample = sample._replace(x=x)", 1, "the error is inf"),
+        ("raise KeyError('broken')", 1, "KeyError: 'broken'"),
+        ("raise BackendError('not this size')", 0, "skipped peer: BackendError: not this size"),
+        ("import not_installed", 0, "skipped peer: ModuleNotFoundError"),
+    ],
+)
+def test_a_peer_that_is_wrong_or_missing_is_never_timed(bench, change, status, message):
+    got_status, rows, errors = bench(peer=change)
+    assert (got_status, [row["impl"] for row in rows]) == (status, ["vllm_mhc"])
+    assert message in errors
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--impl fastest", "--impl has 'fastest'; expected any of vllm_mhc"),
+        ("--streams 9", "n = 9 streams"),
+        ("--peer missing.py", "missing.py"),
+        ("--launch tile", "--launch is 'tile'; expected settings such as"),
+        ("--launch tiles=16", "--launch has tiles; expected any of"),
+    ],
+)
+def test_bad_arguments_are_named(bench, arguments, message):
+    status, rows, errors = bench(*arguments.split())
+    assert (status, rows) == (1, [])
+    assert message in errors
+
+
+@pytest.mark.slow
+def test_torch_compile_is_checked_and_timed(bench):
+    status, rows, _ = bench("--impl", "torch.compile", "--op", "mhc_post", "--tokens", "2", "3")
+    assert (status, [row["tokens"] for row in rows]) == (0, [2, 3])
+
+
+def test_inputs_and_weights_rotate_through_more_than_a_cache():
+    one = case.Case("mhc_post_pre", Problem(torch.device("cpu"), torch.bfloat16, 4, 2048), 1)
+    sets = case.Inputs(one).sets
+    assert one.least_bytes == 10 * 2048 * 2
+    assert len({s.x.data_ptr() for s in sets}) == len({s.weights.phi.data_ptr() for s in sets}) == len(sets)
+    assert sum(s.weights.phi.nbytes for s in sets) > 60 << 20  # an H200's L2
+
+
+def test_implementations_take_turns():
+    calls = []
+
+    def timer(name, seconds):
+        return lambda repeats: calls.append((name, repeats)) or seconds
+
+    times = timing.take_turns({"a": timer("a", 0.25), "b": timer("b", 4)}, calls=2, rounds=2, seconds=2)
+    assert calls == [("a", 1), ("b", 1), ("a", 4), ("b", 1), ("a", 4), ("b", 1)]
+    assert times == {"a": [0.25, 0.25], "b": [4, 4]}
+
+
+@pytest.mark.parametrize(("kind", "graph_class"), [("cuda", "CUDAGraph"), ("npu", "NPUGraph")])
+def test_graph_replay_on_a_stand_in_device(monkeypatch, kind, graph_class):
+    """On this device's clock each captured call takes 3 ms."""
+    device = SimpleNamespace(now=0, captured=0, capturing=False)
+
+    class Graph:
+        def replay(self):
+            device.now += 3 * device.captured
+
+    class Event:
+        def __init__(self, enable_timing):
+            assert enable_timing
+
+        def record(self):
+            self.at = device.now
+
+        def synchronize(self):
+            pass
+
+        def elapsed_time(self, end):
+            return end.at - self.at
+
+    @contextmanager
+    def capture(_graph):
+        device.capturing = True
+        yield
+        device.capturing = False
+
+    def call():
+        device.captured += device.capturing
+
+    api = SimpleNamespace(graph=capture, Event=Event, **{graph_class: Graph})
+    monkeypatch.setattr(torch, "get_device_module", lambda _device: api)
+    assert timing.make_timer(SimpleNamespace(type=kind), [call] * 5)(7) == pytest.approx(3e-3)
+
+
+def test_summary_is_a_geometric_mean_for_each_band():
+    times = {"vllm": {1: 2, 128: 16, 1024: 30}, "vllm_mhc": {1: 2, 128: 4, 1024: 20}}
+    rows = [
+        {"op": "mhc_post_pre", "impl": impl, "tokens": tokens, "hidden": 8, "us": us}
+        for impl, by_tokens in times.items()
+        for tokens, us in by_tokens.items()
+    ]
+    assert runner.summarize(rows) == [
+        "mhc_post_pre, T <= 128: vllm takes 2.00x the time of vllm_mhc (geometric mean of 2; least 1.00x)",
+        "mhc_post_pre, T >= 1024: vllm takes 1.50x the time of vllm_mhc (geometric mean of 1; least 1.50x)",
+    ]

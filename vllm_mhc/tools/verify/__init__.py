@@ -1,0 +1,1 @@
+"""`vllm-mhc verify`: check that vLLM serves the model that was trained."""
