@@ -4,9 +4,7 @@ import os
 
 BACKEND = "VLLM_MHC_BACKEND"
 CPU_HOST = "VLLM_MHC_CPU_HOST"
-_BATCH_INVARIANT = "VLLM_BATCH_INVARIANT"
-_BACKEND_KEY, _INVARIANT_KEY = map(os.environ.encodekey, (BACKEND, _BATCH_INVARIANT))
-_encoded = os.environ._data  # type: ignore[attr-defined]
+BATCH_INVARIANT = "VLLM_BATCH_INVARIANT"
 
 
 def forced_backend() -> str | None:
@@ -14,10 +12,9 @@ def forced_backend() -> str | None:
 
 
 def batch_invariant() -> bool:
-    """vLLM's own switch, read here so that the operators do not need vLLM."""
-    return bool(int(os.environ.get(_BATCH_INVARIANT) or 0))
-
-
-def choices() -> tuple[object, object]:
-    """Changes whenever one of those two does. Every operator call asks, and os.environ.get takes a microsecond."""
-    return _encoded.get(_BACKEND_KEY), _encoded.get(_INVARIANT_KEY)
+    """vLLM's own switch, read as vLLM reads it, so that the operators do not need vLLM."""
+    value = os.environ.get(BATCH_INVARIANT) or "0"
+    try:
+        return bool(int(value))
+    except ValueError:
+        raise ValueError(f"{BATCH_INVARIANT} is {value!r}; expected 0 or 1") from None

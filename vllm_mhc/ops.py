@@ -14,9 +14,18 @@ from vllm_mhc.configs.spec import MhcSpec
 from vllm_mhc.errors import BackendError
 from vllm_mhc.kernels import library, reference, validation
 from vllm_mhc.kernels.reference import Weights
-from vllm_mhc.kernels.selection import select
+from vllm_mhc.kernels.selection import select, use_backend
 
-__all__ = ["BackendError", "MhcSpec", "mhc_head", "mhc_post", "mhc_post_pre", "mhc_pre_sinkhorn", "warm_up"]
+__all__ = [
+    "BackendError",
+    "MhcSpec",
+    "mhc_head",
+    "mhc_post",
+    "mhc_post_pre",
+    "mhc_pre_sinkhorn",
+    "use_backend",
+    "warm_up",
+]
 
 
 class PreResult(NamedTuple):

@@ -80,3 +80,11 @@ def test_the_check_leaves_the_random_state_alone():
     state = torch.get_rng_state()
     warm_up()
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_use_backend_overrules_the_variable_until_its_block_ends(monkeypatch):
+    monkeypatch.setenv(envs.BACKEND, "cpu")
+    with pytest.raises(KeyError), ops.use_backend("reference"):
+        assert warm_up() == "reference"
+        raise KeyError
+    assert warm_up() == "cpu"

@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_mhc import envs
 from vllm_mhc.configs.spec import MhcSpec
 from vllm_mhc.kernels import shortcut, validation
 from vllm_mhc.kernels.backend import Problem, ReferenceBackend
 from vllm_mhc.kernels.reference import Weights
-from vllm_mhc.kernels.selection import select
+from vllm_mhc.kernels.selection import select, settings
 
 _library = torch.library.Library("vllm_mhc", "DEF")
 _PER_TOKEN = ("x", "h_res", "h_out", "h_post", "pre_mix")
@@ -49,7 +48,7 @@ class Operator:
             return self._checked_call(spec, tensors)
         present = [t for t in tensors if t is not None]
         shape = getattr(tensors[0], "shape", None)
-        key = (self, spec.key, shape, len(present), torch.is_grad_enabled(), envs.choices())
+        key = (self, spec.key, shape, len(present), torch.is_grad_enabled(), settings())
         if (backend := shortcut.find(key, present)) is not None:
             return self.on_backend(backend, *tensors)
         results = self._checked_call(spec, tensors)

@@ -1,5 +1,8 @@
 """Choose the first backend that is present, covers the problem and passes the start-up check."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from pkgutil import resolve_name
 
@@ -29,6 +32,24 @@ PREFERENCE = {
     "cuda": ("triton",),
     "cpu": ("cpu",),
 }
+
+_in_use: ContextVar[str | None] = ContextVar("mhc_backend", default=None)
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Run this thread's operator calls on one backend, whatever VLLM_MHC_BACKEND says."""
+    if name not in BACKENDS:
+        raise ValueError(f"name is {name!r}; expected one of {', '.join(BACKENDS)}")
+    token = _in_use.set(name)
+    try:
+        yield
+    finally:
+        _in_use.reset(token)
+
+
+def settings() -> tuple[str | None, bool]:
+    return _in_use.get() or envs.forced_backend(), envs.batch_invariant()
 
 
 def checked_backend(name: str, problem: Problem) -> Backend:
@@ -69,7 +90,7 @@ def _best(problem: Problem) -> Backend:
 @cache
 def _choose(_environment: object, device: torch.device, dtype: torch.dtype, n: int, hidden: int, key: str) -> Backend:
     problem = Problem(device, dtype, n, hidden, MhcSpec.from_key(key), envs.batch_invariant())
-    forced = envs.forced_backend()
+    forced = settings()[0]
     if _is_capturing(device):
         raise BackendError(f"call vllm_mhc.ops.warm_up for {problem} before capturing a graph")
     backend = _forced(forced, problem) if forced else _best(problem)
@@ -83,7 +104,7 @@ def _choose(_environment: object, device: torch.device, dtype: torch.dtype, n: i
 
 def select(device: torch.device, dtype: torch.dtype, streams: int, hidden: int, spec_key: str) -> Backend:
     """The backend for these tensors: chosen, compiled and checked on first use, then remembered."""
-    return _choose(envs.choices(), device, dtype, streams, hidden, spec_key)
+    return _choose(settings(), device, dtype, streams, hidden, spec_key)
 
 
 def forget_choices() -> None:
