@@ -12,10 +12,12 @@ BLOCK, HEADS, SIZE = 4, 4, 8
 REQUESTS = [(1, 1), (1, 9), (1, 14), (1, 11), (1, 40), (13, 13), (12, 30)]
 
 
-def textbook(query, entries, window):
+def textbook(query, entries, window, softcap):
     entries = entries.repeat_interleave(HEADS // entries.shape[1], 1)
     age = torch.arange(len(entries))[-len(query) :, None] - torch.arange(len(entries))
     scores = torch.einsum("qhd,khd->hqk", query, entries[..., :SIZE]) * 0.3
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
     scores[:, (age < 0) | (age >= (window or len(entries)))] = -torch.inf
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), entries[..., -SIZE:])
 
@@ -23,7 +25,8 @@ def textbook(query, entries, window):
 @pytest.mark.parametrize("window", [None, 1, 6])
 @pytest.mark.parametrize("entry_shape", [(2, 2 * SIZE), (1, SIZE)], ids=["grouped", "latent"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_mixed_batch_reads_only_its_own_tokens(monkeypatch, window, entry_shape, dtype):
+@pytest.mark.parametrize("softcap", [None, 0.7])
+def test_mixed_batch_reads_only_its_own_tokens(monkeypatch, window, entry_shape, dtype, softcap):
     monkeypatch.setattr(paged, "TILE_QUERIES", 5)
     monkeypatch.setattr(paged, "TILE_KEYS", 32)
     torch.manual_seed(0)
@@ -35,12 +38,12 @@ def test_mixed_batch_reads_only_its_own_tokens(monkeypatch, window, entry_shape,
         rows = (blocks[:, None] * BLOCK + torch.arange(BLOCK)).flatten()[:total]
         paged.write_cache(cache, rows, entries)
         queries.append(torch.randn(new, HEADS, SIZE).to(dtype))
-        expected.append(textbook(queries[-1].float(), entries.float(), window))
+        expected.append(textbook(queries[-1].float(), entries.float(), window, softcap))
     new, totals = zip(*REQUESTS, strict=True)
     batch = paged.PagedBatch([0, *accumulate(new)], list(totals), block_table, BLOCK)
 
     out = torch.empty(sum(new), HEADS, SIZE, dtype=dtype)
-    paged.attend(torch.cat(queries), cache, batch.tiles(window), 0.3, out)
+    paged.attend(torch.cat(queries), cache, batch.tiles(window), 0.3, out, softcap)
 
     torch.testing.assert_close(out, torch.cat(expected).to(dtype))
 

@@ -74,7 +74,6 @@ def test_experts_take_no_lora_and_no_quantisation(tmp_path):
     ("options", "named"),
     [
         ({"alibi_slopes": [0.5]}, "ALiBi"),
-        ({"logits_soft_cap": 30.0}, "softcap"),
         ({"sinks": [0.0]}, "sinks"),
         ({"attn_type": "encoder_only"}, "encoder attention"),
         ({"use_alibi_sqrt": True}, "use_alibi_sqrt"),

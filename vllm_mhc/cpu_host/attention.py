@@ -67,7 +67,6 @@ class Attention(AttentionImpl):
         refuse(
             {
                 "ALiBi": alibi_slopes is not None,
-                "attention softcap": logits_soft_cap,
                 "attention sinks": sinks is not None,
                 "encoder attention": attn_type != AttentionType.DECODER,
                 **{f"the attention option {name}": value is not None for name, value in options.items()},
@@ -75,6 +74,7 @@ class Attention(AttentionImpl):
         )
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.sliding_window, self.kv_cache_dtype = scale, sliding_window, kv_cache_dtype
+        self.softcap = logits_soft_cap
 
     def do_kv_cache_update(
         self, layer: torch.nn.Module, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
@@ -94,7 +94,8 @@ class Attention(AttentionImpl):
     ) -> Tensor:
         if attn_metadata is None:  # warming up, before there is a cache
             return output.zero_()
-        attend(query, self._rows(kv_cache), attn_metadata.batch.tiles(self.sliding_window), self.scale, output)
+        tiles = attn_metadata.batch.tiles(self.sliding_window)
+        attend(query, self._rows(kv_cache), tiles, self.scale, output, self.softcap)
         return output
 
     @staticmethod

@@ -73,7 +73,9 @@ def write_cache(cache: Tensor, cache_rows: Tensor, entries: Tensor) -> None:
     cache.index_copy_(0, cache_rows.clamp(min=0), entries[: len(cache_rows)])
 
 
-def attend(query: Tensor, cache: Tensor, tiles: list[Tile], scale: float, out: Tensor) -> None:
+def attend(
+    query: Tensor, cache: Tensor, tiles: list[Tile], scale: float, out: Tensor, softcap: float | None = None
+) -> None:
     """Fill `out` (tokens, heads, D) from `query` of the same shape, computing in fp32.
 
     `cache` is (rows, KV heads, width). An entry's first D values are the key and its last D the value.
@@ -83,12 +85,18 @@ def attend(query: Tensor, cache: Tensor, tiles: list[Tile], scale: float, out: T
         entries = cache.index_select(0, tile.cache_rows.flatten()).float()
         entries = entries.unflatten(0, tile.cache_rows.shape).transpose(1, 2)
         key_index = torch.arange(entries.shape[2])
-        result = F.scaled_dot_product_attention(
-            query[tile.tokens].float().transpose(1, 2),
-            entries[..., :size],
-            entries[..., -size:],
-            attn_mask=(tile.first_key <= key_index) & (key_index <= tile.last_key),
-            scale=scale,
-            enable_gqa=True,
-        )
+        queries, keys, values = query[tile.tokens].float().transpose(1, 2), entries[..., :size], entries[..., -size:]
+        seen = (tile.first_key <= key_index) & (key_index <= tile.last_key)
+        if softcap:
+            result = _capped_attention(queries, keys, values, seen, scale, softcap)
+        else:
+            result = F.scaled_dot_product_attention(queries, keys, values, seen, scale=scale, enable_gqa=True)
         out[tile.tokens] = result.transpose(1, 2).to(out.dtype)
+
+
+def _capped_attention(queries: Tensor, keys: Tensor, values: Tensor, seen: Tensor, scale: float, cap: float) -> Tensor:
+    """Gemma 2's attention, whose scores go through a tanh. torch's fused attention has no place for one."""
+    grouped = queries.unflatten(1, (keys.shape[1], -1))  # by the KV head that they share
+    scores = cap * torch.tanh(grouped @ keys[:, :, None].mT * (scale / cap))
+    weights = scores.masked_fill_(~seen[:, None], -torch.inf).softmax(-1)
+    return (weights @ values[:, :, None]).flatten(1, 2)
