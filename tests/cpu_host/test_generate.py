@@ -1,6 +1,8 @@
 """One engine on a plain DeepSeek-V3, which has MLA, dense layers and experts, against transformers."""
 
+import math
 import re
+import sys
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import StructuredOutputsParams
 
+from tests.cpu_host.edge_values import OFFLINE_VALUES, VOCAB_SIZE, try_edges
 from tests.support.engine import open_llm
 from tests.support.tiny_models import save_tiny_model
 
@@ -24,7 +27,7 @@ PROMPTS = [[7], PROMPT, list(range(50, 90)), list(range(100, 170))]
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return save_tiny_model("deepseek_v3", tmp_path_factory.mktemp("model"), vocab_size=1100)
+    return save_tiny_model("deepseek_v3", tmp_path_factory.mktemp("model"), vocab_size=VOCAB_SIZE)
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +37,8 @@ def reference(folder):
 
 @pytest.fixture(scope="module")
 def llm(folder):
-    with open_llm(folder, max_model_len=MAX_LEN, max_num_batched_tokens=32, enable_prompt_embeds=True) as llm:
+    sizes = {"max_model_len": MAX_LEN, "max_num_batched_tokens": 32, "max_logprobs": 2 * VOCAB_SIZE}
+    with open_llm(folder, enable_prompt_embeds=True, **sizes) as llm:
         yield llm
 
 
@@ -119,9 +123,103 @@ def test_structured_output(llm):
     assert re.fullmatch(grammar.regex, output.text)
 
 
-@pytest.mark.parametrize("name", ["logit_bias", "allowed_token_ids"])
-def test_an_oversized_request_is_refused_and_the_engine_lives(llm, name):
-    tokens = dict.fromkeys(range(1025), 1.0)
-    with pytest.raises(VLLMValidationError, match=f"{name} has 1025 tokens; the limit is 1024"):
-        complete(llm, **{name: tokens if name == "logit_bias" else list(tokens)})
-    assert len(complete(llm, ignore_eos=True).token_ids) == 16
+@pytest.mark.parametrize("params", [{"allowed_token_ids": [5]}, {"bad_words": ["a", "b"]}])
+def test_a_grammar_outranks_the_other_constraints(llm, params):
+    grammar = StructuredOutputsParams(regex="[ab]{2}")
+    assert re.fullmatch(grammar.regex, complete(llm, temperature=1, structured_outputs=grammar, **params).text)
+
+
+@pytest.mark.parametrize(
+    ("extreme", "same_as"),
+    [
+        ({"max_tokens": sys.maxsize}, {"max_tokens": MAX_LEN}),
+        ({"max_tokens": 2**31, "min_tokens": 2**31}, {"max_tokens": MAX_LEN, "min_tokens": MAX_LEN}),
+        ({"repetition_penalty": 1e300}, {"repetition_penalty": 1e6}),
+        ({"logit_bias": {41: math.inf, 42: math.inf}}, {"logit_bias": {41: 100}}),
+        ({"logit_bias": {40: -math.inf}}, {"logit_bias": {40: -100}}),
+        ({"logit_bias": {41: 1e300}, "temperature": 1e-9}, {"logit_bias": {41: 100}}),
+    ],
+    ids=str,
+)
+def test_an_extreme_value_means_what_a_large_one_does(llm, extreme, same_as):
+    prompts, allowed = [[9] * (MAX_LEN - 3)], [40, 41, 43, 44]
+    got, expected = (generate(llm, prompts, allowed_token_ids=allowed, **params)[0] for params in (extreme, same_as))
+    assert got.outputs[0].token_ids == expected.outputs[0].token_ids
+
+
+def test_a_vanishing_penalty_does_not_revive_a_banned_token(llm):
+    assert complete(llm, allowed_token_ids=[40], repetition_penalty=1e-300, max_tokens=2).token_ids == [40, 40]
+
+
+def test_min_tokens_holds_back_as_many_stop_tokens_as_vllm_accepts(llm):
+    output = complete(llm, min_tokens=2, stop_token_ids=list(range(3, 131)), logit_bias={130: 100})
+    assert output.token_ids.index(130) == 2
+
+
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        ({"logit_bias": dict.fromkeys(range(1025), 1.0)}, "logit_bias has 1025 tokens; the limit is 1024"),
+        ({"allowed_token_ids": list(range(1025))}, "allowed_token_ids has 1025 tokens"),
+        ({"seed": 2**63}, "seed must be at most 9223372036854775807"),
+        ({"seed": 2**63 - 1, "n": 2, "temperature": 1}, "seed must be at most 9223372036854775806"),
+        ({"seed": -(2**63) - 1}, "too large"),
+        ({"max_tokens": None, "min_tokens": 2**31}, "min_tokens must be"),
+        ({"max_tokens": 3.0}, "wrong type.*max_tokens"),
+        ({"logprobs": 1101}, "logprobs must be at most the vocabulary's 1100"),
+        ({"prompt_logprobs": 1101}, "prompt_logprobs must be at most"),
+        ({"logit_bias": {5: math.nan}}, "logit_bias holds a NaN"),
+        ({"allowed_token_ids": [EOS], "min_tokens": 1}, "no token to choose"),
+        ({"extra_args": {"kv_transfer_params": "text"}}, "kv_transfer_params needs"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_bad_value_is_refused_and_the_engine_lives(llm, params, message):
+    with pytest.raises(VLLMValidationError, match=message):
+        complete(llm, **params)
+    assert len(complete(llm, max_tokens=1).token_ids) == 1
+
+
+def test_what_the_models_own_files_add_to_a_request_is_checked(llm, monkeypatch):
+    monkeypatch.setitem(llm.llm_engine.input_processor.generation_config_fields, "eos_token_id", [EOS, 1100])
+    with pytest.raises(VLLMValidationError, match=r"min_tokens would ban the tokens \[1100\]"):
+        complete(llm, min_tokens=1)
+    with pytest.raises(VLLMValidationError, match="Too many stop_token_ids: 129"):
+        complete(llm, stop_token_ids=list(range(3, 131)))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [
+        ({"prompt_token_ids": [5.0]}, "wrong type"),
+        ({"prompt_embeds": torch.ones(2, 127)}, "has 127 columns; the model takes 128"),
+        ({"prompt_embeds": torch.full((2, 128), math.nan)}, "finite"),
+        ({"prompt_embeds": torch.ones(1, 128), "prompt_token_ids": [1100], "prompt_is_token_ids": [True]}, "vocab"),
+        ({"prompt_embeds": torch.ones(2, 128)}, "prompt_logprobs needs a prompt of tokens"),
+    ],
+)
+def test_a_bad_prompt_is_refused(llm, prompt, message):
+    with pytest.raises(VLLMValidationError, match=message):
+        generate(llm, [prompt], prompt_logprobs=0)
+
+
+def test_no_request_stops_the_engine(llm):
+    def is_answered(options):
+        # The default prompt leaves room for three tokens, however many are asked for.
+        prompt, priority = options.pop("prompt", [9] * (MAX_LEN - 3)), options.pop("priority", 0)
+        try:
+            params = SamplingParams(**{"max_tokens": 2, **options})
+            llm.enqueue([prompt], params, priority=[priority], use_tqdm=False)
+        except (VLLMValidationError, ValueError, TypeError):  # the last two from SamplingParams
+            assert not llm.llm_engine.has_unfinished_requests(), options
+            return False
+        llm.enqueue([PROMPT], SamplingParams(max_tokens=1), use_tqdm=False)  # to share its batch
+        edge, plain = llm.wait_for_completion(use_tqdm=False)
+        assert len(plain.outputs[0].token_ids) == 1, options
+        for output in edge.outputs:
+            assert output.finish_reason in ("stop", "length", "repetition"), options
+            if params.allowed_token_ids and not params.structured_outputs:
+                assert set(output.token_ids) <= set(params.allowed_token_ids), options
+        return True
+
+    assert try_edges(OFFLINE_VALUES, is_answered, combinations=60) > 30

@@ -8,6 +8,7 @@ pytest.importorskip("vllm")
 
 from compressed_tensors.compressors import pack_to_int32
 from vllm.model_executor.kernels.linear import MPLinearLayerConfig
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.scalar_type import ScalarType
 
 from vllm_mhc.cpu_host import layers
@@ -57,3 +58,14 @@ def test_packed_weights_are_dequantised(bits, group, has_zeros):
 
     expected = (integers - zeros.repeat_interleave(group, 1)) * scales.repeat_interleave(group, 1)
     torch.testing.assert_close(kernel.apply_weights(layer, torch.eye(32)), expected.T)
+
+
+def test_other_experts_and_weights_are_refused():
+    assert [kind for kind in MoEActivation if layers.Experts._supports_activation(kind)] == [MoEActivation.SILU]
+    with pytest.raises(ValueError, match="swiglu_limit"):
+        layers.Experts.process_weights_after_loading(SimpleNamespace(moe_config=SimpleNamespace(swiglu_limit=7)), None)
+    config = MPLinearLayerConfig((32, 16), (32, 16), ScalarType.uint(2, 0), torch.float32, 8, False)
+    assert layers.DequantizedLinear.can_implement(config) == (
+        False,
+        "the CPU host supports 4-bit and 8-bit weights only",
+    )

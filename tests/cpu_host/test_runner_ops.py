@@ -5,7 +5,7 @@ import torch
 from torch import tensor
 
 from vllm_mhc.cpu_host.batch_ops import post_update_cpu
-from vllm_mhc.cpu_host.sampling_ops import apply_logit_bias_cpu, gumbel_sample_cpu
+from vllm_mhc.cpu_host.sampling_ops import gumbel_sample_cpu
 
 
 def test_late_update_skips_requests_that_are_gone_or_still_prefilling():
@@ -36,11 +36,3 @@ def test_draws_follow_the_softmax(apply_temperature, divisor):
 
 def test_a_fully_masked_row_still_gives_a_token_of_the_vocabulary():
     assert sample(torch.full((4,), -torch.inf), 1.0, tensor([3])).tolist() == [0]
-
-
-@pytest.mark.parametrize(("has_grammar", "stop_logit"), [(1, 1.0), (0, -torch.inf)])
-def test_min_tokens_yields_only_to_a_finished_grammar(has_grammar, stop_logit):
-    logits, zero, unused = tensor([[-torch.inf, 1.0]]), tensor([0]), torch.zeros(1, 1)
-    stops = tensor([9]), tensor([1]), tensor([has_grammar]), tensor([[1]])
-    apply_logit_bias_cpu(logits, zero, zero, zero, unused, zero, unused, unused, *stops, True)
-    assert logits[0, 1] == stop_logit

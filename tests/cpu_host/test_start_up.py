@@ -1,16 +1,22 @@
 """Opting in, the defaults, and what is refused."""
 
 import pytest
+import torch
+from transformers import AutoConfig
 
 pytest.importorskip("vllm")
 
 from vllm import EngineArgs
+from vllm.config import DeviceConfig
+from vllm.platforms.interface import UnspecifiedPlatform
+from vllm.v1.attention.selector import AttentionSelectorConfig
 
 from tests.support.engine import open_llm
 from tests.support.tiny_models import save_tiny_model
 from vllm_mhc import cpu_host
 from vllm_mhc.cpu_host import limits
 from vllm_mhc.cpu_host.attention import Attention
+from vllm_mhc.cpu_host.host import CpuHost
 
 
 @pytest.fixture(scope="module")
@@ -36,12 +42,28 @@ def test_it_is_off_unless_asked_for(monkeypatch):
     assert cpu_host.platform() is None
 
 
+def test_a_machine_with_no_platform_is_told_of_the_host(monkeypatch, mistral):
+    monkeypatch.setattr(DeviceConfig, "__post_init__", find_device := DeviceConfig.__post_init__)
+    cpu_host.explain_missing_platform()
+    assert DeviceConfig.__post_init__ is find_device
+
+    for module in ("vllm.platforms._current_platform", "vllm.engine.arg_utils.current_platform"):
+        monkeypatch.setattr(module, UnspecifiedPlatform())
+    cpu_host.explain_missing_platform()
+    for entry in (DeviceConfig, lambda: start(mistral)):  # `vllm serve` builds the first for its defaults
+        with pytest.raises(RuntimeError, match="set VLLM_MHC_CPU_HOST=1"):
+            entry()
+
+
 @pytest.mark.parametrize(
     ("options", "named"),
     [
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative decoding"),
         ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8"),
         ({"attention_backend": "FLASH_ATTN"}, "--attention-backend"),
+        ({"kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}}, "KV cache transfer"),
+        ({"kv_offloading_size": 1}, "KV cache transfer or offloading"),
+        ({"enable_dbo": True}, "dual-batch overlap"),
     ],
 )
 def test_options_are_refused_by_name(mistral, options, named):
@@ -55,11 +77,42 @@ def test_options_are_refused_by_name(mistral, options, named):
         ({"quant_method": "fp8"}, "fp8 quantisation"),
         (packed({"weights": {"type": "float"}}, format="float-quantized"), "the float-quantized format"),
         (packed({"input_activations": {"num_bits": 8, "dynamic": True}}), "quantised activations"),
+        (packed({"targets": ["Embedding"]}), "quantised embeddings"),
+        (packed(kv_cache_scheme={"num_bits": 8, "type": "float"}), "a quantised KV cache"),
+        (packed(transform_config={"config_groups": {}}), "rotated"),
     ],
 )
 def test_other_quantisation_is_refused_by_name(mistral, quantization, named):
     with pytest.raises(ValueError, match=f"does not support {named}"):
         start(mistral, hf_overrides={"quantization_config": quantization})
+
+
+@pytest.mark.parametrize(
+    ("model_type", "architecture", "named"),
+    [
+        ("qwen3_next", "Qwen3NextForCausalLM", "state-space or linear-attention"),
+        ("llava", "LlavaForConditionalGeneration", "multimodal"),
+    ],
+)
+def test_other_kinds_of_model_are_refused_by_name(tmp_path, model_type, architecture, named):
+    AutoConfig.for_model(model_type, architectures=[architecture]).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=f"does not support {named}"):
+        start(tmp_path, skip_tokenizer_init=True)
+
+
+@pytest.mark.parametrize(
+    ("option", "named"),
+    [("use_sparse", "sparse"), ("use_rswa", "reference sliding"), ("use_batch_invariant", "VLLM_BATCH_INVARIANT")],
+)
+def test_other_attention_backends_are_refused_by_name(option, named):
+    wanted = AttentionSelectorConfig(32, torch.float32, "auto", 16)._replace(**{option: True})
+    with pytest.raises(ValueError, match=f"does not support {named}"):
+        CpuHost.get_attn_backend_cls(None, wanted)
+
+
+def test_vllm_itself_refuses_sleep_mode(mistral):
+    with pytest.raises(ValueError, match="Sleep mode is not supported"):
+        start(mistral, enable_sleep_mode=True)
 
 
 def test_experts_take_no_lora_and_no_quantisation(tmp_path):

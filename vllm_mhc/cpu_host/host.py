@@ -69,10 +69,6 @@ class CpuHost(CpuPlatform):
         limits.refuse({f"{quant} quantisation": quant != "compressed-tensors"})
 
     @classmethod
-    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        limits.check_request(params)
-
-    @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
         # Not the base class's, which insists on triton-cpu and fits the config to kernels that are absent.
         limits.check_vllm_version()
@@ -81,10 +77,17 @@ class CpuHost(CpuPlatform):
         _configure_workers(vllm_config)
         _configure_compilation(vllm_config)
         _size_kv_cache(vllm_config)
-        if vllm_config.model_config and vllm_config.model_config.enable_prompt_embeds:
-            from vllm_mhc.cpu_host import prompt_embeds
+        _prepare_front_end(vllm_config)
 
-            prompt_embeds.lift_refusal()
+
+def _prepare_front_end(config: VllmConfig) -> None:
+    from vllm_mhc.cpu_host import admission
+
+    admission.install()
+    if config.model_config and config.model_config.enable_prompt_embeds:
+        from vllm_mhc.cpu_host import prompt_embeds
+
+        prompt_embeds.lift_refusal()
 
 
 def _configure_workers(config: VllmConfig) -> None:

@@ -1,4 +1,4 @@
-"""What the host does not cover, refused before it can give a wrong answer or stop a running engine."""
+"""What the host does not cover, refused at start-up, before it can give a wrong answer."""
 
 from __future__ import annotations
 
@@ -41,7 +41,6 @@ def check_config(config: VllmConfig) -> None:
                 "state-space or linear-attention layers": model.is_hybrid or model.is_attention_free,
                 "multimodal models": model.is_multimodal_model,
                 "LoRA on mixture-of-experts models": config.lora_config and model.is_moe,
-                "sleep mode": model.enable_sleep_mode,
             }
         )
         if model.quantization:
@@ -62,21 +61,3 @@ def _check_compressed_tensors(model: ModelConfig) -> None:
             "quantised mixture-of-experts models": model.is_moe,
         }
     )
-
-
-def check_request(params: Any) -> None:
-    """vLLM checks these sizes only in the worker, where an error stops the engine."""
-    from vllm import SamplingParams
-    from vllm.exceptions import VLLMValidationError
-    from vllm.v1.worker.cpu import logits_processors as sampler
-
-    if not isinstance(params, SamplingParams):
-        return
-    held_back = params.all_stop_token_ids if params.min_tokens else None
-    for name, tokens, limit in (
-        ("logit_bias", params.logit_bias, sampler.MAX_NUM_LOGIT_BIAS_TOKENS),
-        ("allowed_token_ids", params.allowed_token_ids, sampler.MAX_NUM_ALLOWED_TOKEN_IDS),
-        ("stop_token_ids", held_back, sampler.MAX_NUM_STOP_TOKEN_IDS),
-    ):
-        if tokens and len(tokens) > limit:
-            raise VLLMValidationError(f"{name} has {len(tokens)} tokens; the limit is {limit}.", parameter=name)

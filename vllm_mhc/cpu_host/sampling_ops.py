@@ -3,6 +3,8 @@
 Row i of `logits` belongs to the request whose settings are in row `slots[i]` of the other tables.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -26,7 +28,7 @@ def gumbel_sample_cpu(
             # One uniform number picks from the same distribution as Gumbel noise on every logit would.
             cumulative = scores.softmax(0).cumsum(0)
             point = np.random.default_rng([seed % 2**64, position]).random() * cumulative[-1]
-            if point.isfinite():  # else every token is masked, and argmax's pick stands
+            if point.isfinite():  # else the logits are not, and argmax's pick stands
                 tokens[row] = torch.searchsorted(cumulative, point, right=True)
     return tokens
 
@@ -42,7 +44,7 @@ def apply_logit_bias_cpu(
     biases: Tensor,
     min_lens: Tensor,
     num_stops: Tensor,
-    has_grammar: Tensor,
+    _has_grammar: Tensor,
     stop_ids: Tensor,
     _any_grammar: bool,
 ) -> None:
@@ -55,11 +57,20 @@ def apply_logit_bias_cpu(
         if count := int(num_biased[slot]):
             row[biased_ids[slot, :count]] += biases[slot, :count]
         if (count := int(num_stops[slot])) and position + 1 < min_lens[slot]:
-            stops = stop_ids[slot, :count]
-            before = row[stops]
-            row[stops] = -torch.inf
-            if has_grammar[slot] and row.max() == -torch.inf:  # the grammar allows nothing but to stop
-                row[stops] = before
+            row[stop_ids[slot, :count]] = -torch.inf
+
+
+def yielding_to_grammar(apply: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Undo a logits processor where it bans all that a grammar allows: any other token would fail the request."""
+
+    def apply_or_yield(processor: object, logits: Tensor, context: object) -> Tensor:
+        before = logits.clone()
+        logits = apply(processor, logits, context)
+        stuck = logits.amax(-1) == -torch.inf
+        logits[stuck] = before[stuck]
+        return logits
+
+    return apply_or_yield
 
 
 OPS = (gumbel_sample_cpu, apply_logit_bias_cpu)

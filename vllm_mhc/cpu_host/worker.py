@@ -17,9 +17,9 @@ from vllm.model_executor.layers.fused_moe.oracle import unquantized as moe_oracl
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.platforms import PlatformEnum
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
-from vllm.v1.worker.cpu import logprob, sampler
+from vllm.v1.worker.cpu import logits_processors, logprob, sampler
 
-from vllm_mhc.cpu_host import batch_ops, layers, sampling_ops
+from vllm_mhc.cpu_host import admission, batch_ops, layers, sampling_ops
 from vllm_mhc.cpu_host.prompt_embeds import PromptEmbedsState
 
 WARM_UP_TOKENS = 32
@@ -62,6 +62,10 @@ def install_ops() -> None:
     vars(torch.ops._C).update(ops, init_cpu_memory_env=lambda numa_nodes: None)
     # vLLM's own choice would be Triton wherever that imports, and C++ on some processors.
     sampler.apply_top_k_top_p = lambda logits, k, p, **_: apply_top_k_top_p_pytorch(logits, k, p, True)
+    # vLLM accepts as many stop tokens as its table holds, and then adds the model's own.
+    logits_processors.MAX_NUM_STOP_TOKEN_IDS = admission.MAX_LISTED_TOKENS
+    for processor in (logits_processors.CPULogitBiasState, logits_processors.CPUBadWords):
+        processor.apply = sampling_ops.yielding_to_grammar(processor.apply)
     # These would be compiled, even by an eager engine, while the first request that needs them waits.
     logprob.compute_token_logprobs = inspect.unwrap(logprob.compute_token_logprobs)
     logprob._compute_token_ranks = inspect.unwrap(logprob._compute_token_ranks)
