@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+from vllm_mhc.tools.verify.windows import Window
+
 
 class Position(NamedTuple):
     """What one run says of the next token at one position."""
@@ -28,6 +30,8 @@ TOLERANCES = {
     "bfloat16": Tolerance(0.25, 6.0, 3e-2, 1.0),
 }
 MIN_TOP1_AGREEMENT = 0.98
+MIN_POSITIONS = 16  # a mean over fewer says little
+_OPENING = 128
 _PROBABILITY_FLOOR = 1e-6  # one minus a sum of fp32 probabilities is noise below this
 
 
@@ -66,3 +70,25 @@ def compare(expected: Sequence[Position], served: Sequence[Position], dtype: str
     if gaps:
         measures.append(Measure("top-1 agreement", fmean(gap <= limit.tie for gap in gaps), MIN_TOP1_AGREEMENT, True))
     return measures
+
+
+def compare_sequences(
+    expected: Sequence[list[Position]], served: Sequence[list[Position]], dtype: str, windows: Sequence[Window]
+) -> list[Measure]:
+    """The worst over whole sequences, their openings and what lies past each window: one long mean drowns a fault."""
+    longest = max(map(len, served))
+    tails = [slice(window.size, None) for window in windows if window.size + MIN_POSITIONS <= longest]
+    worst: dict[str, Measure] = {}
+    for part in (slice(None), slice(_OPENING), *tails):
+        ours, theirs = ([position for sequence in run for position in sequence[part]] for run in (expected, served))
+        for measure in compare(ours, theirs, dtype):
+            worst[measure.name] = max(worst.get(measure.name, measure), measure, key=_badness)
+    return list(worst.values())
+
+
+def _badness(measure: Measure) -> tuple[bool, float]:
+    return not measure.passed, -measure.value if measure.is_minimum else measure.value
+
+
+def same_token_ids(expected: Sequence[list[int]], served: Sequence[list[int]]) -> Measure:
+    return Measure("texts tokenised alike", fmean(e == s for e, s in zip(expected, served, strict=True)), 1, True)

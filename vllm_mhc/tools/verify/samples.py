@@ -18,6 +18,8 @@ PROMPTS = (
     "Le marché ouvre à sept heures. Der Zug fährt um acht. 今天的天气很好。",
     "Hello",
 )
+# Only tokenised. Tokenizers of one vocabulary differ in how they split digits, spaces, contractions and accents.
+AWKWARD_TEXT = "  I'LL pay $1234567.89,\tdon't\r\n\n   wait... cafe\u0301 \ufb01n camelCase/snake_case \U0001f600 "
 
 
 class Saved(NamedTuple):

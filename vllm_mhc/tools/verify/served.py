@@ -1,13 +1,12 @@
 """Score token sequences in vLLM, in a process of its own, whose exit is sure to free the device."""
 
 import os
-import pickle
-import subprocess
-import sys
+import signal
+import traceback
 from collections.abc import Mapping
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from importlib.util import find_spec
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from multiprocessing import get_context
 from typing import Any, NamedTuple
 
 from vllm_mhc.errors import BackendError
@@ -16,58 +15,71 @@ from vllm_mhc.tools.verify.agreement import Position
 TOP_K = 20  # the most that vLLM returns by default
 
 
+class Job(NamedTuple):
+    prompts: list[list[int]]
+    new_tokens: int  # greedy ones after each prompt, which go through the decode path
+    texts: list[str]  # for the tokenizer alone
+
+
 class Served(NamedTuple):
     backend: str
+    dtype: str
+    text_ids: list[list[int]]
     sequences: list[list[int]]  # each prompt with its continuation
     positions: list[list[Position]]
 
 
-def run_vllm(model: str, prompts: list[list[int]], new_tokens: int, engine_args: Mapping[str, Any]) -> Served:
-    """Score each prompt and `new_tokens` greedy tokens after it, which go through the decode path."""
+def run_vllm(model: str, job: Job, engine_args: Mapping[str, Any]) -> Served:
     if find_spec("vllm") is None:
         raise BackendError("vLLM is not installed; install vllm-mhc[vllm]")
-    with TemporaryDirectory() as folder:
-        job, result = Path(folder, "job"), Path(folder, "result")
-        job.write_bytes(pickle.dumps((model, prompts, new_tokens, engine_args)))
-        status = subprocess.run(
-            [sys.executable, "-c", f"import sys, {__name__} as served; served.main(*sys.argv[1:])", job, result],
-            env={**os.environ, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"},
-            stdout=2,  # vLLM logs to stdout, which is for the report
-            check=False,
-        ).returncode
-        outcome = pickle.loads(result.read_bytes()) if result.exists() else f"it exited with status {status}"
-    if isinstance(outcome, str):
-        raise BackendError(f"vLLM could not run {model}: {outcome}")
-    return outcome
-
-
-def main(job: str, result: str) -> None:
     try:
-        outcome = _score(*pickle.loads(Path(job).read_bytes()))
-    except Exception as error:
-        Path(result).write_bytes(pickle.dumps(f"{type(error).__name__}: {error}"))
-        raise
-    Path(result).write_bytes(pickle.dumps(outcome))
+        # Not multiprocessing.Pool, whose processes could not start vLLM's workers.
+        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            child = pool.submit(os.getpid).result()
+            try:
+                return pool.submit(_run_in_child, model, job, engine_args).result()
+            except (KeyboardInterrupt, SystemExit):
+                os.kill(child, signal.SIGKILL)  # or the pool would wait for it to finish
+                raise
+    except BrokenProcessPool:
+        raise BackendError(f"vLLM could not run {model}: its process died, perhaps for want of memory") from None
 
 
-def _score(model: str, prompts: list[list[int]], new_tokens: int, engine_args: Mapping[str, Any]) -> Served:
+def _run_in_child(model: str, job: Job, engine_args: Mapping[str, Any]) -> Served:
+    os.dup2(2, 1)  # vLLM logs to stdout, which is for the report
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    try:
+        return _score(model, job, engine_args)
+    except Exception as error:  # not all of vLLM's can be pickled
+        traceback.print_exc()
+        raise BackendError(f"vLLM could not run {model}: {type(error).__name__}: {error}") from None
+
+
+def _score(model: str, job: Job, engine_args: Mapping[str, Any]) -> Served:
     from vllm import LLM, SamplingParams
 
-    max_tokens = max(new_tokens, 1)
-    sizes = {"max_model_len": max(map(len, prompts)) + max_tokens, "max_num_seqs": 8}
-    llm = LLM(model, **{"skip_tokenizer_init": True, **sizes, **engine_args})
+    max_tokens = max(job.new_tokens, 1)
+    sizes = {"max_model_len": max(map(len, job.prompts)) + max_tokens, "max_num_seqs": 8}
+    llm = LLM(model, **{**sizes, **engine_args, "skip_tokenizer_init": not job.texts})
     try:
         greedy = SamplingParams(
-            temperature=0, max_tokens=max_tokens, ignore_eos=True, logprobs=TOP_K, prompt_logprobs=TOP_K
+            temperature=0,
+            max_tokens=max_tokens,
+            ignore_eos=True,
+            detokenize=False,
+            logprobs=TOP_K,
+            prompt_logprobs=TOP_K,
         )
-        requests = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], greedy)
-        served = Served(llm.collective_rpc(_backend_name)[0], [], [])
+        requests = llm.generate([{"prompt_token_ids": prompt} for prompt in job.prompts], greedy)
+        dtype = str(llm.model_config.dtype).removeprefix("torch.")
+        text_ids = [llm.get_tokenizer().encode(text) for text in job.texts]
+        served = Served(llm.collective_rpc(_backend_name)[0], dtype, text_ids, [], [])
     finally:
         llm.llm_engine.engine_core.shutdown()
-    for prompt, request in zip(prompts, requests, strict=True):
+    for prompt, request in zip(job.prompts, requests, strict=True):
         answer = request.outputs[0]
-        sequence = [*prompt, *answer.token_ids[:new_tokens]]
-        rows = [*request.prompt_logprobs[1:], *answer.logprobs[:new_tokens]]
+        sequence = [*prompt, *answer.token_ids[: job.new_tokens]]
+        rows = [*request.prompt_logprobs[1:], *answer.logprobs[: job.new_tokens]]
         served.sequences.append(sequence)
         served.positions.append([_position(token, row) for token, row in zip(sequence[1:], rows, strict=True)])
     return served
