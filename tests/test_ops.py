@@ -2,11 +2,11 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4HyperConnection, DeepseekV4HyperHead
 
 from tests.support.oracle import XingHyperConnection
@@ -137,6 +137,11 @@ def test_autocast_does_not_lower_the_precision(sample):
         ({"hc_eps": float("nan")}, "hc_eps is nan"),
         ({"norm_eps": -1}, "norm_eps is -1"),
         ({"hc_eps": 0.1, "spec": MhcSpec()}, "part of spec"),
+        ({"num_iters": 20, "spec": MhcSpec(num_iters=1)}, "num_iters is 20, but it is part of spec, which has 1"),
+        ({"spec": {}}, "spec is dict; expected an MhcSpec"),
+        ({"alpha": 1.0}, "alpha is float; expected a torch.Tensor"),
+        ({"x": None}, "x is None; expected a torch.Tensor"),
+        ({"phi": None}, "phi is None; expected a torch.Tensor"),
         ({"pre_mix": torch.zeros(T, N)}, "pre_mix must be given when spec.delayed_pre"),
         ({"spec": MhcSpec(delayed_pre=True)}, "pre_mix must be given when spec.delayed_pre"),
     ],
@@ -170,47 +175,56 @@ def test_plain_numbers_trace_with_dynamic_shapes(arguments):
         torch.testing.assert_close(compiled(**arguments, **numbers), ops.mhc_post_pre(**arguments, **numbers))
 
 
+def test_need_grad_is_checked_and_traces(sample):
+    torch.compiler.reset()
+    compiled = torch.compile(ops.mhc_pre_sinkhorn, backend="eager", fullgraph=True)
+    arguments = (sample.x, *sample.weights[:3], N, 1)
+    torch.testing.assert_close(compiled(*arguments, need_grad=True), ops.mhc_pre_sinkhorn(*arguments, need_grad=True))
+    with pytest.raises(ValueError, match="norm_weight has shape"):
+        ops.mhc_pre_sinkhorn(*arguments, need_grad=True, norm_weight=torch.ones(1))
+
+
 def test_importing_the_operators_loads_no_vllm_or_device_library():
     code = "import sys, vllm_mhc.ops; print(*{'vllm', 'numba', 'transformers', 'torch_npu'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
 
 
-class TestRepeatedCalls:
-    """A repeated eager call skips validation and the dispatcher, which must never show."""
+def test_gradients_resume_after_no_grad(arguments):
+    arguments["phi"].requires_grad_()
+    with torch.no_grad():
+        ops.mhc_post_pre(**arguments)
+    assert ops.mhc_post_pre(**arguments).h_in.requires_grad
 
-    @pytest.fixture(autouse=True)
-    def _call_once(self, arguments):
-        self.first = ops.mhc_post_pre(**arguments)
 
-    def test_it_is_taken_and_gives_the_same_bits(self, arguments, monkeypatch):
-        monkeypatch.delattr(library.post_pre, "op")
-        torch.testing.assert_close(ops.mhc_post_pre(**arguments), self.first, rtol=0, atol=0)
+@pytest.mark.parametrize(
+    ("variable", "value", "message"),
+    [
+        ("VLLM_MHC_BACKEND", "nonsense", "VLLM_MHC_BACKEND is 'nonsense'"),
+        ("VLLM_BATCH_INVARIANT", "true", "VLLM_BATCH_INVARIANT is 'true'; expected 0 or 1"),
+    ],
+)
+def test_variables_are_read_on_every_call(arguments, monkeypatch, variable, value, message):
+    ops.mhc_post_pre(**arguments)
+    monkeypatch.setattr("os.environ", {variable: value})
+    with pytest.raises((ops.BackendError, ValueError), match=message):
+        ops.mhc_post_pre(**arguments)
 
-    def test_other_strides_are_noticed(self, arguments):
-        moved = {"h_res": arguments["h_res"].mT.contiguous().mT}
-        torch.testing.assert_close(ops.mhc_post_pre(**arguments | moved), self.first, rtol=0, atol=0)
 
-    def test_a_dispatch_mode_still_sees_the_operator(self, arguments):
-        seen = []
+def test_spec_none_is_the_default(sample):
+    assert torch.equal(ops.mhc_post(*sample[:4], spec=None), ops.mhc_post(*sample[:4]))
+    assert ops.warm_up(N, D, torch.float32, "cpu", None) == "cpu"
 
-        class Watch(TorchDispatchMode):
-            def __torch_dispatch__(self, op, _types, args=(), kwargs=None):
-                seen.append(op)
-                return op(*args, **kwargs or {})
 
-        with Watch():
-            ops.mhc_post_pre(**arguments)
-            ops.mhc_post_pre(**arguments)
-        assert seen == [library.post_pre.op] * 2
+def test_replace_keeps_an_eps_that_was_spelled_out():
+    spec = MhcSpec(pre_eps=1e-6, gain_eps=1e-6)
+    assert len({spec, MhcSpec()}) == 1
+    changed = replace(spec, hc_eps=0.1, norm_eps=0.2)
+    assert (changed.h_pre_eps, changed.h_in_eps) == (1e-6, 1e-6)
+    assert MhcSpec.from_key(changed.key) == changed != replace(MhcSpec(), hc_eps=0.1, norm_eps=0.2)
 
-    def test_gradients_resume_after_no_grad(self, arguments):
-        arguments["phi"].requires_grad_()
-        with torch.no_grad():
-            ops.mhc_post_pre(**arguments)
-        assert ops.mhc_post_pre(**arguments).h_in.requires_grad
-        assert ops.mhc_post_pre(**arguments).h_in.requires_grad
 
-    def test_a_newly_forced_backend_takes_over(self, arguments, monkeypatch):
-        monkeypatch.setenv("VLLM_MHC_BACKEND", "nonsense")
-        with pytest.raises(ops.BackendError, match="nonsense"):
-            ops.mhc_post_pre(**arguments)
+@pytest.mark.parametrize("number", [10**400, 1e39, float("inf")], ids=["10**400", "1e39", "inf"])
+@pytest.mark.parametrize("name", ["num_iters", "hc_eps", "gain_eps", "post_scale", "res_clamp"])
+def test_numbers_that_fp32_cannot_hold(name, number):
+    with pytest.raises(ValueError, match=f"{name} is .*; expected"):
+        MhcSpec(**{name: (-number, 0) if name == "res_clamp" else number})

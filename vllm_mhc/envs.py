@@ -13,8 +13,8 @@ def forced_backend() -> str | None:
 
 def batch_invariant() -> bool:
     """vLLM's own switch, read as vLLM reads it, so that the operators do not need vLLM."""
-    value = os.environ.get(BATCH_INVARIANT) or "0"
+    value = os.environ.get(BATCH_INVARIANT)
     try:
-        return bool(int(value))
+        return int(value) != 0 if value else False
     except ValueError:
         raise ValueError(f"{BATCH_INVARIANT} is {value!r}; expected 0 or 1") from None

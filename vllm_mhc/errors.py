@@ -2,7 +2,29 @@
 
 
 class BackendError(RuntimeError):
-    """A backend is missing, refuses a problem or disagrees with the reference."""
+    """A backend cannot be used. The subclasses say why."""
+
+    is_failure = False  # a fault to report, as against a limit of the machine or the backend
+
+
+class BackendMissing(BackendError):
+    """A library, operator or driver that it needs is not installed."""
+
+
+class BackendRefused(BackendError):
+    """The problem lies outside the limits that it declares."""
+
+
+class BackendCrashed(BackendError):
+    """It raised an error that it did not declare."""
+
+    is_failure = True
+
+
+class BackendWrong(BackendError):
+    """It ran, and disagrees with the reference."""
+
+    is_failure = True
 
 
 class CheckpointError(ValueError):

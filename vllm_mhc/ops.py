@@ -1,11 +1,11 @@
-"""The public mHC operators: validate, then dispatch. They need torch, never vLLM.
+"""The public mHC operators. They need torch, never vLLM.
 
 `L` is `(T,)` or `(B, S)`. Streams are bf16, fp16 or fp32; `phi`, `alpha`, `bias` and the mixes are fp32.
 docs/operators.md has the maths and the contract.
 """
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from vllm_mhc.configs.spec import MhcSpec
 from vllm_mhc.errors import BackendError
 from vllm_mhc.kernels import library, reference, validation
 from vllm_mhc.kernels.reference import Weights
-from vllm_mhc.kernels.selection import select, use_backend
+from vllm_mhc.kernels.selection import use_backend
 
 __all__ = [
     "BackendError",
@@ -68,27 +68,33 @@ class DelayedSeamResult(NamedTuple):
 
 
 _BASE = MhcSpec()
-_BASE_NUMBERS = (_BASE.num_iters, _BASE.hc_eps, _BASE.norm_eps)
+_NUMBERS = ("num_iters", "hc_eps", "norm_eps")
 
 
 @lru_cache(maxsize=256, typed=True)
-def _base_spec(num_iters: int, hc_eps: float, norm_eps: float) -> MhcSpec:
-    return MhcSpec(num_iters=num_iters, hc_eps=hc_eps, norm_eps=norm_eps)
+def _base_spec(*numbers: Any) -> MhcSpec:
+    return MhcSpec(**{name: number for name, number in zip(_NUMBERS, numbers, strict=True) if number is not None})
 
 
-def _resolve(spec: MhcSpec | None, num_iters: int, hc_eps: float, norm_eps: float) -> MhcSpec:
+def _resolve(
+    spec: MhcSpec | None, num_iters: int | None = None, hc_eps: float | None = None, norm_eps: float | None = None
+) -> MhcSpec:
+    """The spec of a call that may give one, or some of its numbers, or both."""
+    if spec is not None and not isinstance(spec, MhcSpec):
+        raise TypeError(f"spec is {type(spec).__name__}; expected an MhcSpec")
+    if num_iters is None and hc_eps is None and norm_eps is None:
+        return _BASE if spec is None else spec
     numbers = (num_iters, hc_eps, norm_eps)
     if spec is not None:
-        if not isinstance(spec, MhcSpec):
-            raise TypeError(f"spec is {type(spec).__name__}; expected an MhcSpec")
-        if numbers != _BASE_NUMBERS:
-            raise ValueError("num_iters, hc_eps and norm_eps are part of spec; give them there, not beside it")
+        for name, number in zip(_NUMBERS, numbers, strict=True):
+            if number is not None and number != getattr(spec, name):
+                raise ValueError(f"{name} is {number}, but it is part of spec, which has {getattr(spec, name)}")
         return spec
     if torch.compiler.is_compiling():
         from torch.fx.experimental.symbolic_shapes import guard_scalar
 
         # dynamic=True makes even these symbolic, but the kernels are specialised on them.
-        return _base_spec.__wrapped__(*(guard_scalar(number) for number in numbers))
+        return _base_spec.__wrapped__(*(None if number is None else guard_scalar(number) for number in numbers))
     return _base_spec(*numbers)
 
 
@@ -112,9 +118,9 @@ def mhc_pre_sinkhorn(
     alpha: Tensor,
     bias: Tensor,
     hc_mult: int | None = None,
-    num_iters: int = 20,
-    hc_eps: float = 1e-6,
-    norm_eps: float = 1e-6,
+    num_iters: int | None = None,
+    hc_eps: float | None = None,
+    norm_eps: float | None = None,
     need_grad: bool = False,
     *,
     norm_weight: Tensor | None = None,
@@ -124,25 +130,24 @@ def mhc_pre_sinkhorn(
     """Collapse the streams `x (L,n,D)` into a block's input, and compute the mixes for its output.
 
     `h_in` is RMS-normalised when `norm_weight` is given. `need_grad` appends the intermediates of a backward pass.
+    `num_iters`, `hc_eps` and `norm_eps` default to those of `spec`, or else to 20, 1e-6 and 1e-6.
     """
     spec = _resolve(spec, num_iters, hc_eps, norm_eps)
-    w = Weights(phi, alpha, bias, norm_weight)
-    if need_grad or hc_mult is not None:
-        validation.check({"x": x, **w._asdict(), "pre_mix": pre_mix} if need_grad else {"x": x}, spec)
-    if hc_mult is not None and hc_mult != x.shape[-2]:
+    if hc_mult is not None and isinstance(x, Tensor) and x.dim() > 2 and hc_mult != x.shape[-2]:
         raise ValueError(f"hc_mult is {hc_mult}; expected {x.shape[-2]}, the number of streams in x")
     if need_grad:
-        return _with_intermediates(x, w, spec, pre_mix)
-    results = library.pre.call(spec, x, *w, pre_mix)
+        library.pre.check((x, phi, alpha, bias, norm_weight, pre_mix), spec)
+        return _with_intermediates(x, Weights(phi, alpha, bias, norm_weight), spec, pre_mix)
+    results = library.pre.call(x, phi, alpha, bias, norm_weight, pre_mix, spec.key)
     return PreResult(*results) if pre_mix is None else DelayedPreResult(*results)
 
 
-def mhc_post(x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor, *, spec: MhcSpec = _BASE) -> Tensor:
+def mhc_post(x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor, *, spec: MhcSpec | None = None) -> Tensor:
     """Mix the streams and add a block's output: `x_next[i] = h_post[i] * h_out + sum_j h_res[j, i] * x[j]`.
 
     The maths is the same in every variant; `spec` only keeps a model on one backend.
     """
-    return library.post.call(spec, x, h_res, h_out, h_post)
+    return library.post.call(x, h_res, h_out, h_post, _resolve(spec).key)
 
 
 def mhc_post_pre(
@@ -155,15 +160,15 @@ def mhc_post_pre(
     bias: Tensor,
     *,
     norm_weight: Tensor | None = None,
-    num_iters: int = 20,
-    hc_eps: float = 1e-6,
-    norm_eps: float = 1e-6,
+    num_iters: int | None = None,
+    hc_eps: float | None = None,
+    norm_eps: float | None = None,
     spec: MhcSpec | None = None,
     pre_mix: Tensor | None = None,
 ) -> SeamResult | DelayedSeamResult:
     """The fused seam: one block's `mhc_post`, then the next block's `mhc_pre_sinkhorn` and RMSNorm."""
-    spec = _resolve(spec, num_iters, hc_eps, norm_eps)
-    results = library.post_pre.call(spec, x, h_res, h_out, h_post, phi, alpha, bias, norm_weight, pre_mix)
+    key = _resolve(spec, num_iters, hc_eps, norm_eps).key
+    results = library.post_pre.call(x, h_res, h_out, h_post, phi, alpha, bias, norm_weight, pre_mix, key)
     return SeamResult(*results) if pre_mix is None else DelayedSeamResult(*results)
 
 
@@ -173,16 +178,20 @@ def mhc_head(
     alpha: Tensor,
     bias: Tensor,
     *,
-    hc_eps: float = 1e-6,
-    norm_eps: float = 1e-6,
+    hc_eps: float | None = None,
+    norm_eps: float | None = None,
     spec: MhcSpec | None = None,
 ) -> Tensor:
     """The learned exit: collapse the streams to `(L,D)` with `phi (n,n*D)`, `alpha (1,)` and `bias (n,)`."""
-    return library.head.call(_resolve(spec, _BASE.num_iters, hc_eps, norm_eps), x, phi, alpha, bias)
+    return library.head.call(x, phi, alpha, bias, _resolve(spec, None, hc_eps, norm_eps).key)
 
 
-def warm_up(streams: int, hidden: int, dtype: torch.dtype, device: torch.device | str, spec: MhcSpec = _BASE) -> str:
-    """Choose, compile and check the backend now instead of on the first call, and return its name."""
+def warm_up(
+    streams: int, hidden: int, dtype: torch.dtype, device: torch.device | str, spec: MhcSpec | None = None
+) -> str:
+    """Choose, compile and check the backend now instead of on the first call, and return its name.
+
+    Fake and meta tensors reach no backend, so for them this does nothing and returns "meta".
+    """
     validation.check_sizes(streams, hidden, dtype)
-    indexed_device = torch.empty(0, device=device).device
-    return select(indexed_device, dtype, streams, hidden, spec.key).name
+    return torch.ops.vllm_mhc.warm_up(torch.empty(0, dtype=dtype, device=device), streams, hidden, _resolve(spec).key)

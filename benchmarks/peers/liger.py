@@ -2,7 +2,7 @@
 
 import torch
 
-from vllm_mhc.errors import BackendError
+from vllm_mhc.errors import BackendRefused
 
 NAME = "liger"
 
@@ -10,7 +10,7 @@ NAME = "liger"
 def prepare(case, sample):
     problem, spec = case.problem, case.problem.spec
     if problem.device.type != "cuda" or case.op == "mhc_head" or problem.streams.bit_count() != 1:
-        raise BackendError("Liger needs a GPU and 2, 4 or 8 streams, and has no head")
+        raise BackendRefused("Liger needs a GPU and 2, 4 or 8 streams, and has no head")
 
     from liger_kernel.ops.mhc import LigerMHCCoeffsFunction, LigerMHCPostResFunction, LigerMHCPreFunction
 

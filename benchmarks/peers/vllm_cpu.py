@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch.utils.cpp_extension import load_inline
 
-from vllm_mhc.errors import BackendError
+from vllm_mhc.errors import BackendRefused
 
 NAME = "vllm"
 
@@ -52,7 +52,7 @@ def load():
 def prepare(case, sample):
     problem, spec = case.problem, case.problem.spec
     if problem.device.type != "cpu" or problem.dtype == torch.float32:
-        raise BackendError("vLLM's C++ ops take bfloat16 and float16 on a CPU")
+        raise BackendRefused("vLLM's C++ ops take bfloat16 and float16 on a CPU")
     pre, post, head = load()
     update = (sample.h_out, sample.x, sample.h_post, sample.h_res)
     weights = (*sample.weights[:3], problem.streams, spec.num_iters, spec.norm_eps, spec.hc_eps)

@@ -2,7 +2,7 @@
 
 import torch
 
-from vllm_mhc.errors import BackendError
+from vllm_mhc.errors import BackendMissing, BackendRefused
 
 NAME = "vllm"
 
@@ -10,13 +10,13 @@ NAME = "vllm"
 def prepare(case, sample):
     problem, spec = case.problem, case.problem.spec
     if problem.device.type != "cuda" or problem.dtype != torch.bfloat16:
-        raise BackendError("vLLM's TileLang kernels take bfloat16 on a GPU")
+        raise BackendRefused("vLLM's TileLang kernels take bfloat16 on a GPU")
 
     from vllm.model_executor.kernels.mhc import tilelang
     from vllm.utils.deep_gemm import is_deep_gemm_supported
 
     if torch.cuda.get_device_capability(problem.device) >= (9, 0) and not is_deep_gemm_supported():
-        raise BackendError("DeepGEMM is missing, so this would not be the path that vLLM serves with")
+        raise BackendMissing("DeepGEMM is missing, so this would not be the path that vLLM serves with")
 
     update = (sample.h_out, sample.x, sample.h_post.unsqueeze(-1), sample.h_res)
     pre = (*sample.weights[:3], spec.norm_eps, spec.h_pre_eps, spec.hc_eps, spec.post_scale, spec.num_iters)

@@ -12,7 +12,7 @@ import torch
 from tests.ascend import contracts
 from tests.support.mhc_models import save_mhc_model
 from tests.support.oracle import logprobs
-from vllm_mhc.errors import BackendError
+from vllm_mhc.errors import BackendMissing, BackendRefused
 from vllm_mhc.kernels.selection import checked_backend
 from vllm_mhc.tools.devices import find_device
 from vllm_mhc.tools.doctor.checks import graph_replay
@@ -29,9 +29,7 @@ class OnNpu:
         find_device(self.device)
         try:
             checked_backend(self.backend, self.problem())
-        except BackendError as error:
-            if "disagrees" in str(error):
-                raise
+        except (BackendMissing, BackendRefused) as error:
             pytest.skip(f"{self.backend}: {error}")
 
     def test_graph_replay(self, public):

@@ -11,6 +11,7 @@ from tests.ascend.recorded_graph import RecordedGraph, capture
 from tests.ascend.vendor_stand_ins import BODIES
 from vllm_mhc import envs, ops
 from vllm_mhc.configs.spec import MhcSpec
+from vllm_mhc.errors import BackendCrashed, BackendMissing, BackendRefused, BackendWrong
 from vllm_mhc.kernels.ascend import limits
 from vllm_mhc.kernels.backend import Problem
 from vllm_mhc.kernels.check import make_sample
@@ -24,12 +25,12 @@ def start(streams=4, hidden=128, dtype=torch.bfloat16, **options):
 
 @pytest.fixture
 def assert_refused(mhc_log, monkeypatch):
-    def check(backend, reason, instead, **problem):
+    def check(backend, reason, instead, kind=BackendRefused, **problem):
         assert start(**problem) == instead
         assert re.search(f"Skipping mHC backend {backend}: .*{reason}", mhc_log.text)
         assert f"Using mHC backend {instead} " in mhc_log.text
         monkeypatch.setenv(envs.BACKEND, backend)
-        with pytest.raises(ops.BackendError, match=f"VLLM_MHC_BACKEND={backend} cannot be used .*{reason}"):
+        with pytest.raises(kind, match=f"VLLM_MHC_BACKEND={backend} cannot be used .*{reason}"):
             start(**problem)
 
     return check
@@ -57,7 +58,7 @@ def test_the_first_backend_that_covers_the_problem_is_used(as_npu, chip, cann, p
 
 def test_a_missing_package(as_npu, assert_refused):
     as_npu("A2", cann=None)
-    assert_refused("cann", "cannot import cann_ops_transformer", instead="vllm-ascend")
+    assert_refused("cann", "cannot import cann_ops_transformer", instead="vllm-ascend", kind=BackendMissing)
 
 
 @pytest.mark.parametrize(
@@ -70,14 +71,14 @@ def test_a_missing_package(as_npu, assert_refused):
 def test_a_missing_op(as_npu, assert_refused, monkeypatch, backend, namespace, op, problem):
     as_npu("950")
     monkeypatch.setattr(getattr(torch.ops, namespace), op, None)
-    assert_refused(backend, f"has no op {namespace}::{op}", instead="reference", **problem)
+    assert_refused(backend, f"has no op {namespace}::{op}", instead="reference", kind=BackendMissing, **problem)
 
 
 def test_a_kernel_that_this_cann_lacks(as_npu, assert_refused, monkeypatch):
     as_npu("A2")
     body, _ = BODIES["_C_ascend::npu_hc_post"]
     monkeypatch.setitem(BODIES, "_C_ascend::npu_hc_post", (body, "let the real error through"))
-    assert_refused("vllm-ascend", "aclnnHcPost .* not in libopapi.so", instead="reference")
+    assert_refused("vllm-ascend", "aclnnHcPost .* not in libopapi.so", instead="reference", kind=BackendCrashed)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -101,12 +102,14 @@ def test_an_unaligned_width(as_npu, assert_refused, backend, reason):
 
 def test_older_cann_takes_few_widths_on_950(as_npu, assert_refused):
     as_npu("950", "older")
-    assert_refused("cann", "stand-in refuses: D", instead="vllm-ascend", hidden=1024)
+    assert_refused("cann", "stand-in refuses: D", instead="vllm-ascend", kind=BackendCrashed, hidden=1024)
 
 
 def test_older_cann_has_no_delayed_mix(as_npu, assert_refused):
     as_npu("A2", "older")
-    assert_refused("cann", "needs a newer cann_ops_transformer", instead="vllm-ascend", delayed_pre=True)
+    assert_refused(
+        "cann", "needs a newer cann_ops_transformer", instead="vllm-ascend", kind=BackendMissing, delayed_pre=True
+    )
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -121,7 +124,7 @@ def test_older_cann_has_no_delayed_mix(as_npu, assert_refused):
 def test_wrong_numbers(as_npu, assert_refused, monkeypatch, backend, part, fault):
     as_npu("950", "newer")
     monkeypatch.setattr(vendor_stand_ins, part, fault(getattr(vendor_stand_ins, part)))
-    assert_refused(backend, "disagrees with the reference", instead="reference")
+    assert_refused(backend, "disagrees with the reference", instead="reference", kind=BackendWrong)
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,11 @@ from hypothesis import strategies as st
 
 from vllm_mhc import envs, ops
 from vllm_mhc.configs.spec import MhcSpec
+from vllm_mhc.errors import BackendMissing, BackendRefused
 from vllm_mhc.kernels import selection
-from vllm_mhc.kernels.backend import Backend, Problem
+from vllm_mhc.kernels.backend import Backend, Problem, ReferenceBackend
 from vllm_mhc.kernels.check import make_sample, measure
+from vllm_mhc.kernels.reference import Weights
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -29,13 +31,46 @@ VARIANTS = {
     "delayed": MhcSpec(delayed_pre=True),
 }
 
+# With these, an entry of Sinkhorn's matrix that has underflowed is divided by next to nothing, and so matters.
+UNGUARDED = {
+    "no_eps": MhcSpec(hc_eps=0),
+    "no_eps_one_iteration": MhcSpec(hc_eps=0, num_iters=1),
+    "tiny_eps": MhcSpec(hc_eps=1e-37),
+    "exp_start_default_eps": MhcSpec(sinkhorn_start="exp"),
+    "exp_start_no_eps": MhcSpec(sinkhorn_start="exp", hc_eps=0),
+    "xing": MhcSpec(sinkhorn_start="exp", pre_eps=0, res_clamp=(-30, 30), transpose_res=False),
+    "wide_clamp": MhcSpec(hc_eps=0, res_clamp=(-45, 45)),
+}
+SATURATED = {"default": MhcSpec()} | VARIANTS | UNGUARDED
+
+
+def saturations(sample, n):
+    """Weights with huge logits, which come out the same however coarse the projection is."""
+    w, generator = sample.weights, torch.Generator().manual_seed(0)
+
+    def steps(*shape):
+        return torch.randint(-1, 2, shape, generator=generator).to(w.bias)
+
+    # Each logit reads one value of x.
+    picks = steps(len(w.phi), 1) * torch.eye(*w.phi.shape).to(w.phi)
+    yield w._replace(phi=picks, alpha=torch.full_like(w.alpha, 500))
+    for size in (60, 1e30):
+        yield w._replace(alpha=0 * w.alpha, bias=w.bias + size * steps(len(w.bias)))
+    # A whole column whose exponentials are subnormal, and one where they are zero.
+    for depth in (92, 120):
+        bias = w.bias.clone()
+        bias[2 * n :: n] -= depth
+        yield w._replace(alpha=0 * w.alpha, bias=bias)
+
 
 class PublicOps(Backend):
     """Presents `vllm_mhc.ops` as a backend, so that the checks include validation and dispatch."""
 
     def __init__(self, problem):
         super().__init__(problem)
-        self.chosen = selection.select(problem.device, problem.dtype, problem.streams, problem.hidden, self.spec.key)
+        self.chosen = selection.choose(
+            problem.device, problem.dtype, problem.streams, problem.hidden, self.spec.key
+        ).backend
         self.tolerance, self.norm_roundings = self.chosen.tolerance, self.chosen.norm_roundings
 
     def post(self, *update):
@@ -102,9 +137,8 @@ class Contract:
 
     def assert_accurate_or_refused(self, problem, tokens):
         if not self.covers(problem):
-            with pytest.raises(ops.BackendError, match=f"{self.backend} cannot be used") as refusal:
+            with pytest.raises((BackendRefused, BackendMissing), match=f"{self.backend} cannot be used"):
                 PublicOps(problem)
-            assert "disagrees" not in str(refusal.value), "a limit must be declared, not found by the check"
             return
         errors = measure(PublicOps(problem), make_sample(problem, tokens, seed=2))
         assert max(errors.values()) <= 1, errors
@@ -148,9 +182,21 @@ class Contract:
         weights = sample.weights._replace(norm_weight=sample.weights.norm_weight.float() * 1.001)
         assert max(measure(public, sample._replace(weights=weights)).values()) <= 1
 
-    def test_saturated_logits_stay_finite(self, public, sample):
-        weights = sample.weights._replace(alpha=sample.weights.alpha * 500)
-        assert all(t.isfinite().all() for t in public.everything(sample._replace(weights=weights)))
+    @pytest.mark.parametrize("variant", SATURATED)
+    def test_saturated_logits_give_the_reference_s_results(self, variant):
+        """The reference in fp32 here, because where an exponential underflows is part of what was trained."""
+        problem = self.problem(spec=SATURATED[variant])
+        if not self.covers(problem):
+            self.assert_accurate_or_refused(problem, 1)
+            return
+        public, exact, sample = PublicOps(problem), ReferenceBackend(problem), make_sample(problem, 4)
+        x, n = sample.x.sign(), problem.streams
+        for w in saturations(sample, n):
+            head_w = Weights(w.phi[:n], w.alpha[:1], w.bias[:n])
+            got, want = ([b.head(x, head_w), *b.pre(x, w, sample.pre_mix)] for b in (public, exact))
+            rounding = 2 * torch.finfo(self.dtype).eps
+            torch.testing.assert_close(got[:2], want[:2], rtol=rounding, atol=rounding)
+            torch.testing.assert_close(got[2:], want[2:], rtol=0, atol=1e-3, equal_nan=True)
 
     def test_streams_round_to_nearest_even(self, public, sample):
         half_step = torch.finfo(self.dtype).eps / 2

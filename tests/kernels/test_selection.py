@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from vllm_mhc import envs, ops
+from vllm_mhc.errors import BackendCrashed, BackendMissing, BackendRefused, BackendWrong
 from vllm_mhc.kernels import reference, selection
 from vllm_mhc.kernels.backend import ReferenceBackend
 
@@ -23,15 +24,29 @@ class SwappingTheEps(ReferenceBackend):
 
 class Refusing(ReferenceBackend):
     def __init__(self, problem):
-        raise ops.BackendError(f"D={problem.hidden} is not for me")
+        raise BackendRefused(f"D={problem.hidden} is not for me")
+
+
+class Crashing(ReferenceBackend):
+    def head(self, x, w):
+        raise RuntimeError("illegal memory access")
+
+
+class RefusingTooLate(ReferenceBackend):
+    def head(self, x, w):
+        raise BackendRefused("not this batch")
 
 
 FAULTS = {
-    "Transposing": "disagrees with the reference: post x_next",
-    "DroppingTheGain": "disagrees with the reference: post_pre h_in",
-    "SwappingTheEps": "disagrees with the reference: pre",
-    "Refusing": "D=64 is not for me",
-    "Missing": "AttributeError",
+    f"{__name__}:Transposing": (BackendWrong, "disagrees with the reference: post x_next"),
+    f"{__name__}:DroppingTheGain": (BackendWrong, "disagrees with the reference: post_pre h_in"),
+    f"{__name__}:SwappingTheEps": (BackendWrong, "disagrees with the reference: pre"),
+    f"{__name__}:Refusing": (BackendRefused, "D=64 is not for me"),
+    f"{__name__}:Crashing": (BackendCrashed, "RuntimeError: illegal memory access"),
+    f"{__name__}:RefusingTooLate": (BackendCrashed, "not this batch"),
+    f"{__name__}:Misspelt": (BackendCrashed, "AttributeError"),
+    "vllm_mhc.misspelt:Backend": (BackendCrashed, "ModuleNotFoundError"),
+    "not_installed:Backend": (BackendMissing, "No module named 'not_installed'"),
 }
 
 
@@ -48,8 +63,8 @@ def _fresh_choice(monkeypatch):
 
 
 @pytest.fixture(params=FAULTS)
-def reason(request, monkeypatch):
-    monkeypatch.setitem(selection.BACKENDS, "cpu", f"{__name__}:{request.param}")
+def fault(request, monkeypatch):
+    monkeypatch.setitem(selection.BACKENDS, "cpu", request.param)
     return FAULTS[request.param]
 
 
@@ -58,15 +73,20 @@ def test_one_line_names_the_backend(mhc_log):
     assert mhc_log.messages == ["Using mHC backend cpu (cpu, bfloat16, n=4, D=64, norm_eps=1e-05)"]
 
 
-def test_a_faulty_backend_is_skipped_with_its_reason(reason, mhc_log):
+def test_a_faulty_backend_is_skipped_with_its_reason(fault, mhc_log):
+    kind, reason = fault
     assert warm_up() == "reference"
-    assert [record.levelname for record in mhc_log.records] == ["WARNING", "WARNING"]
+    assert [record.levelname for record in mhc_log.records] == [
+        "ERROR" if kind in (BackendCrashed, BackendWrong) else "WARNING",
+        "WARNING",
+    ]
     assert reason in mhc_log.messages[0]
 
 
-def test_a_forced_backend_never_falls_back(reason, monkeypatch):
+def test_a_forced_backend_never_falls_back(fault, monkeypatch):
+    kind, reason = fault
     monkeypatch.setenv(envs.BACKEND, "cpu")
-    with pytest.raises(ops.BackendError, match=f"VLLM_MHC_BACKEND=cpu cannot be used.*{reason}"):
+    with pytest.raises(kind, match=f"VLLM_MHC_BACKEND=cpu cannot be used.*{reason}"):
         warm_up()
 
 
@@ -88,3 +108,18 @@ def test_use_backend_overrules_the_variable_until_its_block_ends(monkeypatch):
         assert warm_up() == "reference"
         raise KeyError
     assert warm_up() == "cpu"
+
+
+def test_use_backend_names_itself_in_errors():
+    with pytest.raises(ValueError, match="'cuda'; expected one of cann"), ops.use_backend("cuda"):
+        pass
+    with pytest.raises(BackendRefused, match=r"use_backend\('cann'\) cannot be used"), ops.use_backend("cann"):
+        warm_up()
+
+
+def test_batch_invariance_rules_out_a_backend_that_does_not_claim_it(monkeypatch, mhc_log):
+    monkeypatch.setattr("vllm_mhc.kernels.cpu.backend.CpuBackend.batch_invariant", False)
+    assert warm_up() == "cpu"
+    monkeypatch.setenv(envs.BATCH_INVARIANT, "1")
+    assert warm_up() == "reference"
+    assert "Skipping mHC backend cpu: VLLM_BATCH_INVARIANT is set" in mhc_log.text

@@ -1,7 +1,7 @@
 """Check this machine: which backend mHC would use, and whether it works.
 
 Tries every backend of the device, then tests the accuracy, determinism, padding and graph replay of the one that
-serving would use. The exit status is 1 if a check fails or a backend gives wrong numbers.
+serving would use. The exit status is 1 if a check fails or a backend crashes or gives wrong numbers.
 """
 
 import argparse

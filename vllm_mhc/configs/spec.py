@@ -1,7 +1,6 @@
 """The one description of an mHC variant. The defaults are DeepSeek-V4's maths."""
 
 import ast
-import math
 from dataclasses import dataclass, fields
 from functools import cache
 from typing import Any, Literal
@@ -9,6 +8,7 @@ from typing import Any, Literal
 MIN_STREAMS, MAX_STREAMS = 2, 8
 MAX_HIDDEN = 65_536
 MAX_ITERS = 100
+_MAX_FP32 = 3.4028234663852886e38
 
 _CHOICES: dict[str, tuple[object, ...]] = {
     "mix": ("sinkhorn", "identity"),
@@ -20,10 +20,11 @@ _CHOICES: dict[str, tuple[object, ...]] = {
 
 
 def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    """Finite in fp32, which the kernels compute in."""
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) <= _MAX_FP32
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class MhcSpec:
     """docs/operators.md gives each option's formula; kernels/reference.py is the specification."""
 
@@ -53,19 +54,21 @@ class MhcSpec:
             if value is None and name in ("pre_eps", "gain_eps"):
                 continue
             if not _is_number(value) or value < 0:
-                raise ValueError(f"{name} is {value!r}; expected a finite number, 0 or more")
+                raise ValueError(f"{name} is {value!r}; expected a finite number, 0 or more, that fp32 can hold")
             self._set(name, float(value))
         if (clamp := self.res_clamp) is not None:
             is_pair = isinstance(clamp, list | tuple) and len(clamp) == 2 and all(map(_is_number, clamp))
-            if not is_pair or clamp[0] >= clamp[1]:
-                raise ValueError(f"res_clamp is {clamp!r}; expected finite (low, high) with low < high")
+            if not is_pair or float(clamp[0]) >= float(clamp[1]):
+                raise ValueError(f"res_clamp is {clamp!r}; expected finite (low, high) with low < high, in fp32")
             self._set("res_clamp", (float(clamp[0]), float(clamp[1])))
-        # The same maths must compare equal however it was spelled.
-        if self.pre_eps == self.hc_eps:
-            self._set("pre_eps", None)
-        if self.gain_eps == self.norm_eps:
-            self._set("gain_eps", None)
         self._set("_key", repr(self.changes()))
+
+    def __eq__(self, other: object) -> bool:
+        """The same maths is equal however it was spelled."""
+        return isinstance(other, MhcSpec) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
 
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
@@ -89,7 +92,9 @@ class MhcSpec:
 
     def changes(self) -> dict[str, Any]:
         """The options that differ from their defaults, for backends that must refuse what they lack."""
-        return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
+        implied = {"pre_eps": self.hc_eps, "gain_eps": self.norm_eps}
+        values = ((f.name, getattr(self, f.name), f.default) for f in fields(self))
+        return {name: value for name, value, default in values if value not in (default, implied.get(name, default))}
 
     @property
     def key(self) -> str:

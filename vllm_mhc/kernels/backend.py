@@ -32,7 +32,7 @@ class Problem:
 class Backend(ABC):
     """The four operators, for one problem.
 
-    The constructor raises BackendError if the backend is missing or does not cover the problem, and compiles all
+    The constructor raises BackendMissing or BackendRefused if it cannot serve the problem, and otherwise compiles all
     that it will ever need. The operators get validated, contiguous TND tensors with T >= 1 and a square h_res.
     They return new, contiguous tensors, as `reference` defines them.
     """
@@ -40,6 +40,7 @@ class Backend(ABC):
     name: ClassVar[str]
     tolerance: ClassVar[float] = 1e-3  # on the mixes, with unit-variance logits
     norm_roundings: ClassVar[int] = 1  # how often a normalised h_in is rounded to the streams' dtype
+    takes_bsnd: ClassVar[bool] = False  # as it comes, which saves a view of every argument and result
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem

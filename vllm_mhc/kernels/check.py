@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_mhc.errors import BackendError
+from vllm_mhc.errors import BackendWrong
 from vllm_mhc.kernels import reference
 from vllm_mhc.kernels.backend import Backend, Problem
 from vllm_mhc.kernels.reference import Weights
@@ -106,10 +106,10 @@ def measure(backend: Backend, sample: Sample) -> dict[str, float]:
 
 
 def verify(backend: Backend) -> None:
-    """Raise BackendError unless every operator agrees with the reference."""
+    """Raise BackendWrong unless every operator agrees with the reference."""
     for tokens in backend.check_tokens():
         for result, excess in measure(backend, make_sample(backend.problem, tokens)).items():
             if excess > 1:
-                raise BackendError(
+                raise BackendWrong(
                     f"disagrees with the reference: {result} at T={tokens} is off by {excess:.3g}x the tolerance"
                 )

@@ -3,6 +3,7 @@
 Arithmetic is fp32, or fp64 when every argument is fp64. Results in the streams' dtype are rounded once.
 """
 
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ class Weights(NamedTuple):
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
-    with torch.autocast(a.device.type, enabled=False):
+    with nullcontext() if a.is_meta else torch.autocast(a.device.type, enabled=False):
         return a @ b.to(a.dtype)
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from vllm_mhc import envs, ops
+from vllm_mhc.errors import BackendRefused
 
 
 @pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
@@ -20,5 +21,5 @@ def test_kernels_under_the_interpreter(marks):
 
 def test_cpu_tensors_are_refused_without_it(monkeypatch):
     monkeypatch.setenv(envs.BACKEND, "triton")
-    with pytest.raises(ops.BackendError, match="TRITON_INTERPRET=1"):
+    with pytest.raises(BackendRefused, match="TRITON_INTERPRET=1"):
         ops.warm_up(4, 64, torch.bfloat16, "cpu")

@@ -1,17 +1,17 @@
 import json
-from contextlib import contextmanager
-from types import SimpleNamespace
 
 import pytest
 import torch
 
+from tests.tools.bench.accelerator_stand_in import stand_in_accelerator
 from vllm_mhc import cli, envs
 from vllm_mhc.cli.bench import OPS
+from vllm_mhc.kernels import selection
 from vllm_mhc.kernels.backend import Problem
 from vllm_mhc.tools.bench import case, runner, timing
 
 PEER = """
-from vllm_mhc.errors import BackendError
+from vllm_mhc.errors import BackendCrashed, BackendRefused
 from vllm_mhc.kernels.backend import ReferenceBackend
 
 NAME = "peer"
@@ -63,7 +63,9 @@ def test_a_second_run_appends(bench):
         ("sample = sample._replace(weights=sample.weights._replace(norm_weight=None))", 1, "wrong results"),
         ("x = sample.x.clone(); x[-1, 0, 0] = float('nan'); sample = sample._replace(x=x)", 1, "the error is inf"),
         ("raise KeyError('broken')", 1, "KeyError: 'broken'"),
-        ("raise BackendError('not this size')", 0, "skipped peer: BackendError: not this size"),
+        ("raise BackendRefused('not this size')", 0, "skipped peer: BackendRefused: not this size"),
+        ("raise BackendCrashed('illegal memory access')", 1, "FAILED peer"),
+        ("return lambda: __import__('not_installed')", 1, "FAILED peer"),
         ("import not_installed", 0, "skipped peer: ModuleNotFoundError"),
     ],
 )
@@ -114,40 +116,28 @@ def test_implementations_take_turns():
     assert times == {"a": [0.25, 0.25], "b": [4, 4]}
 
 
-@pytest.mark.parametrize(("kind", "graph_class"), [("cuda", "CUDAGraph"), ("npu", "NPUGraph")])
-def test_graph_replay_on_a_stand_in_device(monkeypatch, kind, graph_class):
-    """On this device's clock each captured call takes 3 ms."""
-    device = SimpleNamespace(now=0, captured=0, capturing=False)
+@pytest.mark.parametrize("kind", ["cuda", "npu"])
+def test_every_row_over_a_stand_in_accelerator(bench, monkeypatch, kind):
+    stand_in_accelerator(monkeypatch, kind)
+    names = ("vllm_mhc", "reference", "copy")
+    arguments = ("--device", kind, "--op", *OPS, "--tokens", "1", "3", "--rounds", "1", "--impl", "cann", *names)
+    status, rows, errors = bench(*arguments)
+    assert (status, "skipped cann: BackendRefused" in errors) == (0, True)
+    wanted = [(op, tokens, name) for op in OPS for tokens in (1, 3) for name in names]
+    assert [(row["op"], row["tokens"], row["impl"]) for row in rows] == wanted
+    assert {row["device"] for row in rows} == {f"stand-in {kind}"}
+    assert {row["us"] for row in rows if row["impl"] == "copy"} == {3000}  # one launch
 
-    class Graph:
-        def replay(self):
-            device.now += 3 * device.captured
 
-    class Event:
-        def __init__(self, enable_timing):
-            assert enable_timing
-
-        def record(self):
-            self.at = device.now
-
-        def synchronize(self):
-            pass
-
-        def elapsed_time(self, end):
-            return end.at - self.at
-
-    @contextmanager
-    def capture(_graph):
-        device.capturing = True
-        yield
-        device.capturing = False
-
-    def call():
-        device.captured += device.capturing
-
-    api = SimpleNamespace(graph=capture, Event=Event, **{graph_class: Graph})
-    monkeypatch.setattr(torch, "get_device_module", lambda _device: api)
-    assert timing.make_timer(SimpleNamespace(type=kind), [call] * 5)(7) == pytest.approx(3e-3)
+@pytest.mark.parametrize("name", ["vllm_mhc", "cpu"])
+def test_a_crashed_backend_fails_the_run_although_serving_would_fall_back(bench, monkeypatch, request, name):
+    monkeypatch.delenv(envs.BACKEND)
+    monkeypatch.setitem(selection.BACKENDS, "cpu", "vllm_mhc.kernels.backend:Misspelt")
+    selection.forget_choices()
+    request.addfinalizer(selection.forget_choices)
+    status, rows, errors = bench("--impl", name, "copy")
+    assert (status, [row["impl"] for row in rows]) == (1, ["copy"])
+    assert f"FAILED {name} at mhc_post_pre D=32 T=70: BackendCrashed" in errors
 
 
 def test_summary_is_a_geometric_mean_for_each_band():

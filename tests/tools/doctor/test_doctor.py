@@ -15,7 +15,7 @@ import torch
 from tests.ascend.recorded_graph import give_the_cpu_graphs
 from vllm_mhc import envs
 from vllm_mhc.cli import main
-from vllm_mhc.errors import BackendError
+from vllm_mhc.errors import BackendMissing
 from vllm_mhc.kernels import reference, selection
 from vllm_mhc.kernels.backend import ReferenceBackend
 
@@ -58,7 +58,7 @@ def having(report, status):
 
 
 def refuse(*_):
-    raise BackendError("[red]ERR01007[/bold] :smile: is missing")
+    raise BackendMissing("[red]ERR01007[/bold] :smile: is missing")
 
 
 def test_the_installed_command_passes_on_the_real_cpu_kernel():
@@ -127,6 +127,25 @@ def test_wrong_numbers_fail_although_serving_would_fall_back(doctor, monkeypatch
     monkeypatch.setattr(Patient, "post", lambda _, x, h_res, *rest: reference.post(x, h_res.mT, *rest))
     report = doctor(*SMALL)
     assert (having(report, "failed"), report["selected"]) == (["cpu"], "reference")
+
+
+@pytest.mark.parametrize("method", ["__init__", "post"])
+@pytest.mark.parametrize("healthy_builds", [0, 1], ids=["always", "only when selected"])
+def test_a_crash_fails_although_serving_would_fall_back(doctor, monkeypatch, method, healthy_builds):
+    def crash(*_):
+        raise RuntimeError("illegal memory access")
+
+    def fall_ill(backend, problem):
+        ReferenceBackend.__init__(backend, problem)
+        builds.append(backend)
+        if len(builds) > healthy_builds:
+            backend.post = crash() if method == "__init__" else crash
+
+    builds = []
+    monkeypatch.setattr(Patient, "__init__", fall_ill)
+    report = doctor(*SMALL)
+    assert (having(report, "failed"), report["selected"]) == (["cpu"], "reference")
+    assert "illegal memory access" in report["backends"]["cpu"]["detail"]
 
 
 def test_the_table_gives_a_missing_backend_s_reason_word_for_word(monkeypatch, capfd):

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from vllm_mhc.configs.spec import MhcSpec
-from vllm_mhc.errors import BackendError
+from vllm_mhc.errors import BackendMissing
 from vllm_mhc.kernels.ascend.vendor import VendorBackend
 from vllm_mhc.kernels.backend import Problem
 from vllm_mhc.kernels.reference import Weights
@@ -20,7 +20,7 @@ class CannBackend(VendorBackend):
         # The package's Python wrappers take the training path for any nn.Parameter, even under no_grad.
         self._pre, self._post = self.find_op("mhc_pre_sinkhorn"), self.find_op("mhc_post")
         if self.spec.delayed_pre and all(argument.name != "pre_mix" for argument in self._pre._schema.arguments):
-            raise BackendError(f"delayed_pre needs a newer {self.package}, whose mhc_pre_sinkhorn takes pre_mix")
+            raise BackendMissing(f"delayed_pre needs a newer {self.package}, whose mhc_pre_sinkhorn takes pre_mix")
 
     def post(self, x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> Tensor:
         return self._post(x, h_res, h_out, h_post)

@@ -71,8 +71,6 @@ class Limits:
         for option, setting in spec.changes().items():
             if option not in (*facts, *SHARED_OPTIONS, *self.options):
                 yield f"its ops cannot express {option} = {setting}"
-        if problem.batch_invariant:
-            yield "VLLM_BATCH_INVARIANT is set, but its ops are not batch-invariant"
 
 
 LIMITS = {

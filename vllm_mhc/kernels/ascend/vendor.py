@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad, rms_norm
 
 from vllm_mhc.configs.spec import MhcSpec
-from vllm_mhc.errors import BackendError
+from vllm_mhc.errors import BackendMissing, BackendRefused
 from vllm_mhc.kernels.ascend import limits
 from vllm_mhc.kernels.backend import Backend, Problem
 from vllm_mhc.kernels.reference import Weights
@@ -54,7 +54,7 @@ class VendorBackend(Backend):
         self._pre_spec = self.spec if self.spec.mix == "sinkhorn" else self._head_spec
         asked, chip = replace(problem, spec=self._pre_spec), limits.chip_of(problem.device)
         if objections := list(limits.LIMITS[self.name].objections(asked, chip)):
-            raise BackendError("; ".join(objections))
+            raise BackendRefused("; ".join(objections))
         norm = _registered("npu", "npu_rms_norm")
         self._vendor_norm = norm if norm is not None and _takes(norm, problem.device) else None
 
@@ -67,11 +67,11 @@ class VendorBackend(Backend):
             try:
                 self.register_ops()
             except ImportError as error:
-                raise BackendError(f"cannot import {self.package}: {error}") from error
+                raise BackendMissing(f"cannot import {self.package}: {error}") from error
         if (op := _registered(self.namespace, name)) is None:
-            raise BackendError(f"this {self.package} has no op {self.namespace}::{name}")
+            raise BackendMissing(f"this {self.package} has no op {self.namespace}::{name}")
         if not _takes(op, self.problem.device):
-            raise BackendError(f"{self.namespace}::{name} does not take tensors on {self.problem.device.type}")
+            raise BackendRefused(f"{self.namespace}::{name} does not take tensors on {self.problem.device.type}")
         return op
 
     def check_tokens(self) -> tuple[int, ...]:

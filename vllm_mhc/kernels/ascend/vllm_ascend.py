@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from vllm_mhc.configs.spec import MhcSpec
-from vllm_mhc.errors import BackendError
+from vllm_mhc.errors import BackendMissing
 from vllm_mhc.kernels.ascend.vendor import VendorBackend
 from vllm_mhc.kernels.backend import Problem
 from vllm_mhc.kernels.reference import Weights
@@ -25,7 +25,7 @@ class VllmAscendBackend(VendorBackend):
         from vllm_ascend.utils import enable_custom_op
 
         if not enable_custom_op():
-            raise BackendError("vllm-ascend's custom ops are not built, or are switched off on this chip")
+            raise BackendMissing("vllm-ascend's custom ops are not built, or are switched off on this chip")
 
     def post(self, x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> Tensor:
         # It takes only BSND, and the block's output before the streams.

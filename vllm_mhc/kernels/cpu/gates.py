@@ -20,15 +20,21 @@ def _sum_chunks(job: Any, partials: Any, row: int) -> Any:
 
 
 @inline
-def _normalise(n: Any, matrix: Any, line_stride: int, step: int, eps_below: Any, eps_after: Any) -> None:
-    """Each row or column becomes line / (sum + eps_below) + eps_after."""
+def _normalise(n: Any, matrix: Any, line_stride: int, step: int, eps_below: Any, eps_after: Any, divide: bool) -> None:
+    """Each row or column becomes line / (sum + eps_below) + eps_after: with `divide`, not by way of a reciprocal."""
     for line in range(n.value):
-        divisor = matrix[line * line_stride]
+        first = line * line_stride
+        divisor = matrix[first]
         for k in range(1, n.value):
-            divisor = divisor + matrix[line * line_stride + k * step]
-        factor = splat(1.0) / (divisor + eps_below)
-        for k in range(n.value):
-            matrix[line * line_stride + k * step] = fma(matrix[line * line_stride + k * step], factor, eps_after)
+            divisor = divisor + matrix[first + k * step]
+        divisor = divisor + eps_below
+        if divide:
+            for k in range(n.value):
+                matrix[first + k * step] = matrix[first + k * step] / divisor + eps_after
+        else:
+            factor = splat(1.0) / divisor
+            for k in range(n.value):
+                matrix[first + k * step] = fma(matrix[first + k * step], factor, eps_after)
 
 
 @jit
@@ -42,10 +48,11 @@ def _sinkhorn(job: Any, n: Any, mixes: Any) -> None:
         for k in range(i * n.value, (i + 1) * n.value):
             matrix[k] = exp(matrix[k] - peak)
     eps, zero = splat(job.hc_eps), splat(0.0)
+    divide = job.hc_eps < 1e-30  # a column's divisor may then be subnormal, and its reciprocal infinite
     for iteration in range(job.num_iters):
         is_softmax = iteration == 0 and job.softmax_start != 0
-        _normalise(n, matrix, n.value, 1, zero if is_softmax else eps, eps if is_softmax else zero)
-        _normalise(n, matrix, 1, n.value, eps, zero)
+        _normalise(n, matrix, n.value, 1, zero if is_softmax else eps, eps if is_softmax else zero, False)
+        _normalise(n, matrix, 1, n.value, eps, zero, divide)
     for k in range(n.value * n.value):
         store(mixes, k * LANES, matrix[k])
 

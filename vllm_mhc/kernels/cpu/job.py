@@ -16,20 +16,8 @@ BLOCK_STRIDE = BLOCK + 16  # of arrays with a token per lane: room for a vector 
 
 # An address of 0 leaves out the step that needs it.
 POST_FIELDS = ("h_res", "h_out", "h_post", "x_next")
-PRE_FIELDS = (
-    "rows",
-    "phi",
-    "alpha",
-    "bias",
-    "h_in",
-    "next_h_post",
-    "next_h_res",
-    "gain",
-    "gain_is_fp32",
-    "pre_mix",
-    "h_pre",
-)
-_PER_CALL = ("x", *POST_FIELDS, *PRE_FIELDS, "scratch", "tokens", "split_columns")
+PRE_FIELDS = ("phi", "alpha", "bias", "gain", "pre_mix", "h_in", "next_h_post", "next_h_res", "h_pre")
+_PER_CALL = ("x", *POST_FIELDS, *PRE_FIELDS, "scratch", "tokens", "rows", "gain_is_fp32", "split_columns")
 _SIZES = ("hidden", "chunk", "chunks", "num_iters", "softmax_start", "transpose_res")
 _OFFSETS = ("partials_at", "wide_at", "sums_at", "mixes_at", "row_at", "scratch_size")
 _NUMBERS = ("hc_eps", "norm_eps", "pre_eps", "gain_eps", "post_eps", "post_scale", "clamp_low", "clamp_high")

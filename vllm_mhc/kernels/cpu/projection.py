@@ -67,8 +67,8 @@ def _tiles(
     Each sum sees the same operations whatever `tokens` is.
     """
     tile, chunk, lines = local_vectors(_TILE), job.chunk, width // _LINE
-    # The fetch is spread over the first tokens' tiles, as a burst would stall them. One token waits for memory anyway.
-    carriers = min(job.tokens, _CARRIERS) if job.tokens > 1 else 0
+    # The fetch is spread over the first tokens' tiles, as a burst would stall them.
+    carriers = min(job.tokens, _CARRIERS)
     pace = _PACES[carriers]
     sums, wide = advance(sums, first * TILE_ROWS * LANES), advance(wide, first * chunk)
     for token in range(first, last, tokens.value):
@@ -101,6 +101,19 @@ def _add_rows(job: Any, tokens: int, sums: Any, wide: Any, phi_rows: Any, width:
         _tiles(fixed(1), single, tokens, job, sums, wide, phi_rows, width, ahead)
 
 
+@inline
+def _ahead(job: Any, n: Any, stream: int, row: int, tiles: int) -> int:
+    """How far on in phi the tile lies that is read `tiles` tiles after this one."""
+    row_length, later_row, later_stream, columns = n.value * job.hidden, row, stream, 0
+    for _ in range(tiles):
+        later_row += TILE_ROWS
+        if later_row >= job.rows:
+            later_row, later_stream = 0, later_stream + 1
+        if later_stream == n.value:
+            later_stream, columns = 0, columns + job.chunk
+    return (later_row - row) * row_length + (later_stream - stream) * job.hidden + columns
+
+
 @jit
 def project(job: Any, n: Any, x: Any, tokens: int, start: int, stop: int, scratch: Any, partials: Any) -> None:
     """Write partials[row, token] for columns start:stop of the `tokens` tokens at x."""
@@ -125,12 +138,7 @@ def project(job: Any, n: Any, x: Any, tokens: int, start: int, stop: int, scratc
                 advance(phi, min(row + 2, last) * row_length),
                 advance(phi, min(row + 3, last) * row_length),
             )
-            if row + TILE_ROWS < rows:
-                ahead = TILE_ROWS * row_length
-            elif stream + 1 < n.value:
-                ahead = hidden - row * row_length
-            else:
-                ahead = job.chunk - stream * hidden - row * row_length
+            ahead = _ahead(job, n, stream, row, 2 if tokens == 1 else 1)  # one token is through a tile in no time
             _add_rows(job, tokens, advance(sums, row * tokens * LANES), wide, phi_rows, width, ahead)
 
     for token in range(tokens):

@@ -5,8 +5,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from numba import carray, cfunc, types
+from numba import carray, types
 
+from vllm_mhc.kernels.cpu.cache import cached_cfunc
 from vllm_mhc.kernels.cpu.gates import compute_mixes, write_mixes
 from vllm_mhc.kernels.cpu.job import BLOCK, BLOCK_STRIDE, JOB
 from vllm_mhc.kernels.cpu.memory import advance, pointer_like, pointer_to, prefetch
@@ -99,7 +100,7 @@ def _run(job: Any, n: Any, x: Any) -> None:
 
 @cache
 def compile_kernel(dtype: str, streams: int) -> Any:
-    """A C function of a JOB record, for one dtype and number of streams. Numba keeps it on disk."""
+    """A C function of a JOB record, for one dtype and number of streams. It is kept on disk."""
     # Numba's cache sees changes to this file and this closure, but not to the files that it calls into.
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     version = int.from_bytes(hashlib.sha256(sources).digest()[:4], "little") * LANES
@@ -109,6 +110,4 @@ def compile_kernel(dtype: str, streams: int) -> Any:
         job = carray(record, 1, JOB)[0]
         _run(job, fixed(streams), pointer_to(dtype, job.x))
 
-    # One cache file each: processes that fill a shared index at the same time can mix up its entries.
-    kernel.__qualname__ = f"kernel_{dtype}_{streams}_{LANES}"
-    return cfunc(types.void(types.voidptr), cache=True, error_model="numpy")(kernel)
+    return cached_cfunc(f"kernel_{dtype}_{streams}_{LANES}", kernel, types.void(types.voidptr), error_model="numpy")

@@ -7,13 +7,15 @@ import torch
 import triton
 from torch import Tensor
 
-from vllm_mhc.errors import BackendError
+from vllm_mhc.errors import BackendRefused
 from vllm_mhc.kernels.backend import Backend, Problem
 from vllm_mhc.kernels.check import make_sample
 from vllm_mhc.kernels.reference import Weights
 from vllm_mhc.kernels.triton import finish, kernels, table
+from vllm_mhc.kernels.triton.cache import checked_cache
 from vllm_mhc.kernels.triton.constants import Maths, Tiling
 from vllm_mhc.kernels.triton.table import Chip, Launch
+from vllm_mhc.kernels.validation import refuse_freed
 
 Update = tuple[Tensor, Tensor, Tensor]  # h_res, h_out, h_post
 
@@ -23,7 +25,11 @@ _INTERPRETED = triton.knobs.runtime.interpret
 
 def _aligned(tensor: Tensor | None) -> Tensor | None:
     """Triton would compile another kernel for a pointer that is not a multiple of 16."""
-    return tensor if tensor is None or tensor.data_ptr() % 16 == 0 else tensor.clone()
+    return tensor if tensor is None or (tensor.data_ptr() or refuse_freed()) % 16 == 0 else tensor.clone()
+
+
+def _tokens(x: Tensor) -> int:
+    return x.shape[:-2].numel()
 
 
 def _on(device: torch.device) -> AbstractContextManager[object]:
@@ -33,7 +39,7 @@ def _on(device: torch.device) -> AbstractContextManager[object]:
 
 def find_chip(problem: Problem) -> Chip:
     if problem.device.type not in _ACCELERATORS and not _INTERPRETED:
-        raise BackendError("it needs a GPU or an NPU; with TRITON_INTERPRET=1 it takes CPU tensors, slowly")
+        raise BackendRefused("it needs a GPU or an NPU; with TRITON_INTERPRET=1 it takes CPU tensors, slowly")
     with _on(problem.device):
         chip = table.interpreter_chip(problem.hidden) if _INTERPRETED else table.device_chip(problem)
     # A token's bits depend on the launch alone, so one launch for every batch keeps them the same.
@@ -44,7 +50,9 @@ class TritonBackend(Backend):
     """`launches` replaces the table's, for tuning. No state outlives a call, so streams and graphs can share it."""
 
     name = "triton"
+    takes_bsnd = True
 
+    @checked_cache()
     def __init__(self, problem: Problem, launches: tuple[Launch, ...] | None = None) -> None:
         super().__init__(problem)
         self.chip = find_chip(problem)
@@ -105,7 +113,7 @@ class TritonBackend(Backend):
         return tuple(sorted(sizes))
 
     def post(self, x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> Tensor:
-        x_next, tiling, tokens = x.new_empty(x.shape), self._post_tiling, len(x)
+        x_next, tiling, tokens = x.new_empty(x.shape), self._post_tiling, _tokens(x)
         inputs = map(_aligned, (x, h_res, h_out, h_post))
         with _on(x.device):
             kernels.mhc_post[self._grid(tokens, tiling, tiling.splits)](
@@ -114,15 +122,15 @@ class TritonBackend(Backend):
         return x_next
 
     def pre(self, x: Tensor, w: Weights, pre_mix: Tensor | None) -> list[Tensor]:
-        return self._seam(table.pick(self.launches, len(x)), x, None, w, pre_mix)
+        return self._seam(table.pick(self.launches, _tokens(x)), x, None, w, pre_mix)
 
     def post_pre(
         self, x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor, w: Weights, pre_mix: Tensor | None
     ) -> list[Tensor]:
-        return self._seam(table.pick(self.launches, len(x)), x, (h_res, h_out, h_post), w, pre_mix)
+        return self._seam(table.pick(self.launches, _tokens(x)), x, (h_res, h_out, h_post), w, pre_mix)
 
     def head(self, x: Tensor, w: Weights) -> Tensor:
-        return self._seam(table.pick(self.launches, len(x)), x, None, w, None, is_head=True)[0]
+        return self._seam(table.pick(self.launches, _tokens(x)), x, None, w, None, is_head=True)[0]
 
     def _grid(self, tokens: int, tiling: Tiling, per_tile: int) -> tuple[int]:
         work = -(-tokens // tiling.tile) * per_tile
@@ -155,15 +163,15 @@ class TritonBackend(Backend):
         is_head: bool = False,
     ) -> list[Tensor]:
         """An optional post, the projection and the collapse; unless this is the head, the mixes too."""
-        tokens, n, hidden = x.shape
+        tokens, (*lead, n, hidden) = _tokens(x), x.shape
         tiling = (self._head_tilings if is_head else self._seam_tilings)[launch]
         x, phi, alpha, bias, gain, pre_mix = map(_aligned, (x, *w, pre_mix))  # type: ignore[assignment]
 
         def floats(*shape: int) -> Tensor:
-            return x.new_empty((tokens, *shape), dtype=torch.float32)
+            return x.new_empty((*lead, *shape), dtype=torch.float32)
 
         x_next = None if update is None else x.new_empty(x.shape)
-        h_in = x.new_empty((tokens, hidden))
+        h_in = x.new_empty((*lead, hidden))
         mixes = (None,) * 3 if is_head else (floats(n), floats(n, n), None if pre_mix is None else floats(n))
         partials = floats(tiling.splits, tiling.logits + 1)
 

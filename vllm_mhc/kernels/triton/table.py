@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import triton
 
-from vllm_mhc.errors import BackendError
+from vllm_mhc.errors import BackendMissing, BackendRefused
 from vllm_mhc.kernels.backend import Problem
 
 ANY_TOKENS = 2**63
@@ -70,7 +70,10 @@ def interpreter_chip(hidden: int) -> Chip:
 
 def device_chip(problem: Problem) -> Chip:
     """The settings for the current device, fitted to the problem."""
-    driver = triton.runtime.driver.active
+    try:
+        driver = triton.runtime.driver.active
+    except RuntimeError as error:
+        raise BackendMissing(f"Triton has no driver for {problem.device.type}: {error}") from error
     target = driver.get_current_target()
     if target.backend == "npu":
         properties = driver.utils.get_device_properties(driver.get_current_device())
@@ -110,10 +113,10 @@ def validate(launch: Launch) -> None:
     """Settings may come from the command line."""
     for name in ("tile", "block", "mix_group", "group", "row", "warps", "finish_warps"):
         if (value := getattr(launch, name)) < 1 or value.bit_count() != 1:
-            raise BackendError(f"{name} is {value}; expected a power of two")
+            raise BackendRefused(f"{name} is {value}; expected a power of two")
     if launch.chunk < 1 or launch.chunk % launch.block:
-        raise BackendError(f"chunk is {launch.chunk}; expected a multiple of block, {launch.block}")
+        raise BackendRefused(f"chunk is {launch.chunk}; expected a multiple of block, {launch.block}")
     if (largest := max(launch.group, launch.mix_group)) > launch.tile:
-        raise BackendError(f"tile is {launch.tile}; expected at least group and mix_group, {largest}")
+        raise BackendRefused(f"tile is {launch.tile}; expected at least group and mix_group, {largest}")
     if launch.lag < 0:
-        raise BackendError(f"lag is {launch.lag}; expected 0 or more")
+        raise BackendRefused(f"lag is {launch.lag}; expected 0 or more")

@@ -2,7 +2,8 @@
 
 An implementation is a function `prepare(case, sample)`. It does whatever is done once per model, such as packing
 weights, and returns the call to time. That call returns a sequence of what our operator returns, in the same order,
-with `h_in` normalised by `sample.weights.norm_weight`. `prepare` raises BackendError or ImportError to be skipped.
+with `h_in` normalised by `sample.weights.norm_weight`. To be skipped, `prepare` raises BackendMissing,
+BackendRefused or ImportError.
 A peer that cannot normalise is timed without; its call then has a `with_norm` attribute, which is checked instead.
 """
 
@@ -31,7 +32,9 @@ OURS, COPY, COMPILED = "vllm_mhc", "copy", "torch.compile"
 def _public_ops(case: Case, s: Sample) -> Call:
     """As a user calls them: validation, dispatch and allocation included."""
     problem, spec, update = case.problem, case.problem.spec, (s.x, s.h_res, s.h_out, s.h_post)
-    ops.warm_up(problem.streams, problem.hidden, problem.dtype, problem.device, spec)
+    choice = selection.choose(s.x.device, problem.dtype, problem.streams, problem.hidden, spec.key)
+    for name, error in choice.failures.items():  # serving moves on to the next backend, but a benchmark must not
+        raise type(error)(f"backend {name}: {error}")
     phi, alpha, bias, gain = s.weights
     options: dict[str, Any] = {"norm_weight": gain, "spec": spec, "pre_mix": s.pre_mix}
     calls: dict[str, Call] = {

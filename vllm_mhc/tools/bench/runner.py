@@ -38,7 +38,7 @@ def versions() -> dict[str, str]:
 
 def device_name(device: torch.device) -> str:
     if device.type != "cpu":
-        return torch.get_device_module(device).getdevice_name(device)
+        return torch.get_device_module(device).get_device_name(device)
     details: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # older torch has none
     return details.get("cpu_name") or platform.machine()
 
@@ -66,12 +66,17 @@ def _row(case: Case, name: str, seconds: list[float], error: float | None) -> Ro
     return row | {"versions": versions()}
 
 
-@torch.no_grad()
+def _is_limit(error: Exception) -> bool:
+    return isinstance(error, ImportError) or (isinstance(error, BackendError) and not error.is_failure)
+
+
+@torch.inference_mode()  # as vLLM runs
 def run_case(case: Case, implementations: dict[str, Prepare], rounds: int) -> Outcome:
     inputs, outcome = Inputs(case), Outcome([], {}, {})
     timers: dict[str, Timer] = {}
     errors: dict[str, float] = {}
     for turn, (name, prepare) in enumerate(implementations.items()):
+        calls = []
         try:
             calls = [prepare(case, sample) for sample in inputs.sets]
             # Another set each time: recycled memory then cannot hold the right answer already.
@@ -84,7 +89,7 @@ def run_case(case: Case, implementations: dict[str, Prepare], rounds: int) -> Ou
             else:
                 timers[name] = make_timer(case.problem.device, calls)
         except Exception as error:  # one broken peer must not cost the others their run
-            declined = isinstance(error, BackendError | ImportError) and name != OURS
+            declined = name != OURS and not calls and _is_limit(error)
             (outcome.skipped if declined else outcome.failed)[name] = f"{type(error).__name__}: {error}"
     times = take_turns(timers, len(inputs.sets), rounds, TURN_SECONDS)
     outcome.rows.extend(_row(case, name, seconds, errors.get(name)) for name, seconds in times.items())

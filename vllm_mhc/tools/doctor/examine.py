@@ -20,8 +20,8 @@ def _try_backend(name: str, problem: Problem) -> Finding:
     try:
         selection.checked_backend(name, problem)
     except BackendError as error:
-        # Serving would move on from a backend with wrong numbers too, but that is a fault to report.
-        return Finding("failed" if str(error).startswith("disagrees") else "unavailable", str(error))
+        # Serving would move on from a backend that crashes or is wrong too, but that is a fault to report.
+        return Finding("failed" if error.is_failure else "unavailable", str(error))
     return Finding("ok", "agrees with the reference in fp64")
 
 
@@ -34,13 +34,18 @@ def _run_check(check: Callable[[Backend], Finding], backend: Backend) -> Finding
 
 @torch.no_grad()
 def examine(problem: Problem) -> Report:
+    machine = describe_machine(problem.device)  # first, because a crash can leave the device unusable
     backends = {name: _try_backend(name, problem) for name in selection.BACKENDS}
-    report = Report(describe_machine(problem.device), str(problem), backends, selected=None, checks={})
+    report = Report(machine, str(problem), backends, selected=None, checks={})
     try:
-        backend = selection.select(problem.device, problem.dtype, problem.streams, problem.hidden, problem.spec.key)
+        backend, failures = selection.choose(
+            problem.device, problem.dtype, problem.streams, problem.hidden, problem.spec.key
+        )
     except BackendError as error:
         report.checks["selection"] = Finding("failed", str(error))
     else:
+        # A backend that passed a moment ago may have failed this time.
+        report.backends |= {name: Finding("failed", str(error)) for name, error in failures.items()}
         report.selected = backend.name
         report.checks["selection"] = Finding("ok", backend.name)
         report.checks |= {name: _run_check(check, backend) for name, check in CHECKS.items()}

@@ -102,4 +102,4 @@ def test_bench_tries_other_launch_settings(monkeypatch, capsys):
     assert cli.main(command.split()) == 0
     output = capsys.readouterr()
     assert {line.split()[-1] for line in output.out.splitlines()} == {"copy", "triton:lag=0", "triton:lag=1"}
-    assert "skipped triton:tile=24: BackendError: tile is 24; expected a power of two" in output.err
+    assert "skipped triton:tile=24: BackendRefused: tile is 24; expected a power of two" in output.err

@@ -1,0 +1,117 @@
+"""The only way from a call to a kernel: through torch's dispatcher, then the argument check, then the backend.
+
+By then the dispatcher has dealt with modes, subclasses, negative views and zero tensors. Compiled, exported and traced
+graphs hold these ops, so they are checked on every run too, and never fix a backend.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+from vllm_mhc.configs.spec import MhcSpec
+from vllm_mhc.kernels import validation
+from vllm_mhc.kernels.backend import Problem, ReferenceBackend
+from vllm_mhc.kernels.selection import choose
+from vllm_mhc.kernels.validation import Description, Form, describe
+
+# Library.define costs a third of torch.library.custom_op per call, which shows in decode.
+LIBRARY = torch.library.Library("vllm_mhc", "DEF")
+
+_PER_TOKEN = ("x", "h_res", "h_out", "h_post", "pre_mix")
+_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
+
+
+def _has_tangent(tensors: list[Tensor]) -> bool:
+    # Outside forward mode, unpack_dual hands back the very tensor, and the others need not be asked.
+    if not tensors or unpack_dual(tensors[0]).primal is tensors[0]:
+        return False
+    return any(unpack_dual(t).tangent is not None for t in tensors)
+
+
+def _wants_derivative(tensors: list[Tensor]) -> bool:
+    if not _has_tangent(tensors):
+        return torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+    if torch.compiler.is_compiling():  # the finished graph enters forward mode in a way that unpack_dual misses
+        raise RuntimeError("the mHC operators have no forward-mode derivative inside torch.compile or torch.export")
+    return True
+
+
+class Operator:
+    """Defines `torch.ops.vllm_mhc.<name>`, which takes the named tensors and then an MhcSpec's key.
+
+    `on_backend(backend, *tensors)` computes it, and `empty(*tensors)` allocates results of the same shapes.
+    """
+
+    def __init__(
+        self, name: str, arguments: str, returns: str, on_backend: Callable[..., Any], empty: Callable[..., Any]
+    ) -> None:
+        self._names, self._on_backend, self._empty = tuple(arguments.split()), on_backend, empty
+        self._is_head = name == "head"
+        self._check_once = lru_cache(maxsize=1024)(self._check_described)
+        schema = ", ".join(f"Tensor{'?' * (argument in validation.OPTIONAL)} {argument}" for argument in self._names)
+        LIBRARY.define(f"{name}({schema}, str spec) -> {returns}")
+        self.op = getattr(torch.ops.vllm_mhc, name).default
+        LIBRARY.impl(name, self._run, "CompositeExplicitAutograd")
+        LIBRARY.impl(name, self._autograd, "Autograd", with_keyset=True)
+        LIBRARY.impl(name, self._in_plain_torch, "FuncTorchBatchedDecomposition")  # torch.vmap
+        torch.library.register_fake(self.op, self._fake, lib=LIBRARY)
+
+    def call(self, *given: Any) -> Any:
+        """The op, with our own message for an argument that is no dense tensor."""
+        try:
+            return self.op(*given)
+        except RuntimeError:
+            validation.check_types(self._names, given[:-1])
+            raise
+
+    def check(self, tensors: Sequence[Any], spec: MhcSpec) -> Form:
+        """For a call that will reach no kernel. It is not remembered, because its shapes may be symbolic."""
+        validation.check_types(self._names, tensors)
+        return validation.check(self._names, self._is_head, spec, describe(tensors))
+
+    def _check_described(self, spec_key: str, *descriptions: Description) -> Form:
+        return validation.check(self._names, self._is_head, MhcSpec.from_key(spec_key), descriptions)
+
+    def _run(self, *given: Any) -> Any:
+        tensors, spec_key = given[:-1], given[-1]
+        device, dtype, streams, hidden, lead, flat_h_res = self._check_once(spec_key, *describe(tensors))
+        if 0 in lead:  # which vendor ops refuse
+            return self._empty(*tensors)
+        backend = choose(device, dtype, streams, hidden, spec_key).backend
+        dense = [None if t is None else t.contiguous() for t in tensors]
+        if flat_h_res:
+            dense = self._with_square_h_res(dense, streams)
+        if len(lead) == 1 or backend.takes_bsnd:
+            return self._on_backend(backend, *dense)
+        rows = [
+            t.flatten(0, 1) if t is not None and name in _PER_TOKEN else t
+            for name, t in zip(self._names, dense, strict=True)
+        ]
+        results = self._on_backend(backend, *rows)
+        return results.unflatten(0, lead) if isinstance(results, Tensor) else [t.unflatten(0, lead) for t in results]
+
+    def _with_square_h_res(self, tensors: Sequence[Any], streams: int) -> list[Any]:
+        named = zip(self._names, tensors, strict=True)
+        return [t.unflatten(-1, (streams, streams)) if name == "h_res" else t for name, t in named]
+
+    def _fake(self, *given: Any) -> Any:
+        self.check(given[:-1], MhcSpec.from_key(given[-1]))
+        return self._empty(*given[:-1])
+
+    def _in_plain_torch(self, *given: Any) -> Any:
+        """The reference, which torch can differentiate and batch in every way."""
+        spec = MhcSpec.from_key(given[-1])
+        form = self.check(given[:-1], spec)
+        tensors = self._with_square_h_res(given[:-1], form.streams) if form.flat_h_res else given[:-1]
+        backend = ReferenceBackend(Problem(form.device, form.dtype, form.streams, form.hidden, spec))
+        return self._on_backend(backend, *tensors)
+
+    def _autograd(self, keyset: Any, *given: Any) -> Any:
+        """torch.library.register_autograd would drop forward-mode tangents. Inference mode skips this step."""
+        if _wants_derivative([t for t in given[:-1] if t is not None]):
+            return self._in_plain_torch(*given)
+        return self.op.redispatch(keyset & _BELOW_AUTOGRAD, *given)
