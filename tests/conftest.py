@@ -16,3 +16,9 @@ def mhc_log(caplog):
         yield caplog
     logger.propagate = propagate
     logger.removeHandler(caplog.handler)
+
+
+@pytest.fixture
+def reference_backend(monkeypatch):
+    """Spares compiling kernels for every shape and dtype."""
+    monkeypatch.setenv("VLLM_MHC_BACKEND", "reference")

@@ -1,9 +1,6 @@
 import copy
 import json
 import pickle
-import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -19,22 +16,6 @@ TOKENS = list(range(5, 300, 9))
 BATCH = torch.tensor([TOKENS])
 
 load = AutoModelForCausalLM.from_pretrained
-
-
-@pytest.fixture(autouse=True)
-def reference_backend(monkeypatch):
-    """Spares compiling kernels for every shape and dtype here."""
-    monkeypatch.setenv("VLLM_MHC_BACKEND", "reference")
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return save_mhc_model("llama", tmp_path_factory.mktemp("llama"))
-
-
-@pytest.fixture
-def editable(llama, tmp_path):
-    return shutil.copytree(llama.folder, tmp_path / "edited")
 
 
 def gradients(model):
@@ -144,6 +125,9 @@ def test_a_copy_uses_its_own_exit(llama, clone):
         ("model.layers.3.ffn_hc.base", torch.ones(24), "unexpected mHC tensor model.layers.3.ffn_hc.base"),
         ("model.hc_head.hc_base", torch.ones(5), r"model.hc_head.hc_base has shape \(5,\)"),
         ("model.hc_head.hc_scale", torch.tensor([torch.nan]), "model.hc_head.hc_scale holds NaN"),
+        ("model.hc_head.hc_scale", torch.ones(1, dtype=torch.int8), "hc_scale has dtype torch.int8"),
+        ("model.hc_head.hc_scale", torch.ones(1).to(torch.float8_e4m3fn), "hc_scale has dtype torch.float8"),
+        ("model.layers.0.self_attn.o_proj.bias", torch.ones(128), "unexpected tensor model.layers.0.self_attn.o_proj"),
     ],
 )
 def test_a_bad_tensor_stops_the_load(editable, name, tensor, message):
@@ -181,15 +165,30 @@ def test_a_peft_adapter_trains_and_reloads(llama, tmp_path):
     torch.testing.assert_close(logprobs(load(tmp_path), TOKENS), logprobs(adapted, TOKENS))
 
 
-def test_loading_fails_without_the_import_and_needs_no_vllm(llama):
-    script = """
-import sys, pytest
-sys.modules["vllm"] = None
-from transformers import AutoModelForCausalLM
-with pytest.raises(ValueError, match="mhc_llama"):
-    AutoModelForCausalLM.from_pretrained(sys.argv[1])
-import vllm_mhc.hf
-print(type(AutoModelForCausalLM.from_pretrained(sys.argv[1])).__name__)
-"""
-    result = subprocess.run([sys.executable, "-c", script, llama.folder], capture_output=True, text=True)
-    assert result.stdout.strip() == "MhcLlamaForCausalLM", result.stderr
+def test_the_model_calls_its_exit_as_a_module_so_peft_can_train_it(llama):
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(target_modules=["q_proj"], modules_to_save=["hc_head", "ffn_hc", "input_layernorm"])
+    adapted = get_peft_model(load(llama.folder), config)
+    trained = {name: grad for name, grad in gradients(adapted).items() if "modules_to_save" in name}
+    assert len(trained) == 3 + 3 * 3 + 3 and all(grad.any() for grad in trained.values())
+
+
+def test_the_final_norm_is_only_a_norm(llama):
+    h = torch.randn(1, 3, 128)
+    assert torch.equal(load(llama.folder).model.norm(h), load(llama.plain_folder).model.norm(h))
+
+
+@torch.no_grad()
+def test_the_model_compiles_without_a_graph_break(llama):
+    model = load(llama.folder)
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(BATCH, use_cache=False).logits, model(BATCH).logits)
+
+
+def test_layers_offloaded_by_accelerate_match_the_oracle(llama, tmp_path):
+    places = dict.fromkeys(["lm_head", *(f"model.{name}" for name in ("embed_tokens", "rotary_emb", "norm"))], "cpu")
+    model = load(
+        llama.folder, device_map=places | {"model.layers": "disk", "model.hc_head": "disk"}, offload_folder=tmp_path
+    )
+    torch.testing.assert_close(logprobs(model, TOKENS), logprobs(llama.oracle(), TOKENS), atol=1e-4, rtol=0)

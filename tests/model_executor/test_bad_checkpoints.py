@@ -29,8 +29,20 @@ def assert_refused(folder, message, **options):
         ({SCALE: torch.tensor([1, torch.nan, 1])}, f"{SCALE} holds NaN or Inf"),
         ({"model.layers.7.ffn_hc.scale": torch.ones(3)}, "unexpected mHC tensor model.layers.7.ffn_hc.scale"),
         ({"model.layers.0.self_attn.o_proj.weight": None}, "lacks tensors for model.layers.0.self_attn.o_proj.weight"),
+        ({"model.layers.0.self_attn.k_proj.weight": None}, "lacks tensors for model.layers.0.self_attn.k_proj.weight"),
+        ({"model.layers.0.self_attn.o_proj.bias": torch.ones(128)}, "unexpected tensor .*o_proj.bias"),
+        ({SCALE: torch.ones(3, dtype=torch.int8)}, "must not be quantised"),
     ],
-    ids=["missing", "misshapen", "nan", "extra", "missing from the backbone"],
+    ids=[
+        "missing",
+        "misshapen",
+        "nan",
+        "extra",
+        "missing from the backbone",
+        "a third of qkv",
+        "stray bias",
+        "integers",
+    ],
 )
 def test_bad_tensors_are_named(folder, changes, message):
     edit_tensors(folder, changes)
@@ -53,6 +65,12 @@ def test_bad_tensors_are_named(folder, changes, message):
 def test_contradictory_configs_are_named(folder, changes, message):
     edit_config(folder, **changes)
     assert_refused(folder, message)
+
+
+def test_one_missing_expert_is_named(mhc_model, tmp_path):
+    folder = shutil.copytree(mhc_model("qwen3_moe").folder, tmp_path / "model")
+    edit_tensors(folder, {"model.layers.2.mlp.experts.3.down_proj.weight": None})
+    assert_refused(folder, "lacks tensors for model.layers.2.mlp.experts.down_proj")
 
 
 def test_a_truncated_shard_is_named(folder):

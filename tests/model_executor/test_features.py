@@ -1,20 +1,27 @@
 import shutil
+from functools import partial
 
 import pytest
 import torch
 from compressed_tensors.compressors import pack_to_int32
 from peft import LoraConfig, get_peft_model
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.model_executor.parity import PROMPTS, TOLERANCE, generate, offline_error
-from tests.support.engine import open_llm
+from tests.support import engine
 from tests.support.mhc_models import edit_config, edit_tensors
 from tests.support.oracle import logprobs
 
 pytestmark = pytest.mark.engine
 
 
-def test_lora_on_the_backbone(mhc_model, tmp_path):
+@pytest.fixture(params=["vllm", "transformers"])
+def open_llm(request):
+    """Each feature, on native layers and on the Transformers backend."""
+    return partial(engine.open_llm, model_impl=request.param)
+
+
+def test_lora_on_the_backbone(open_llm, mhc_model, tmp_path):
     from vllm.lora.request import LoRARequest
 
     model = mhc_model("llama")
@@ -27,9 +34,12 @@ def test_lora_on_the_backbone(mhc_model, tmp_path):
         assert offline_error(adapted.eval(), with_adapter) < TOLERANCE
         assert offline_error(model.oracle(), with_adapter) > 50 * TOLERANCE
         assert offline_error(model.oracle(), generate(llm)) < TOLERANCE
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(mhc_model("llama", seed=1).folder)})
+        llm.reset_prefix_cache()
+        assert offline_error(mhc_model("llama", seed=1).oracle(), generate(llm)) < TOLERANCE
 
 
-def test_prompt_embeddings(mhc_model):
+def test_prompt_embeddings(open_llm, mhc_model):
     model = mhc_model("llama")
     oracle = model.oracle()
     prompts = [{"prompt_embeds": oracle.model.embed_tokens(torch.tensor(prompt)).detach()} for prompt in PROMPTS]
@@ -37,21 +47,7 @@ def test_prompt_embeddings(mhc_model):
         assert offline_error(oracle, generate(llm, prompts)) < TOLERANCE
 
 
-def mhc_addresses(served):
-    return {name: parameter.data_ptr() for name, parameter in served.named_parameters() if "hc" in name}
-
-
-def test_reloading_weights_in_place(mhc_model):
-    first, second = mhc_model("llama"), mhc_model("llama", seed=1)
-    with open_llm(first.folder, enable_prefix_caching=False) as llm:
-        addresses = llm.apply_model(mhc_addresses)
-        assert offline_error(second.oracle(), generate(llm)) > 50 * TOLERANCE
-        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(second.folder)})
-        assert offline_error(second.oracle(), generate(llm)) < TOLERANCE
-        assert llm.apply_model(mhc_addresses) == addresses  # captured graphs hold these
-
-
-def test_dummy_weights_then_real_ones_in_parts_as_rl_trainers_send_them(mhc_model):
+def test_dummy_weights_then_real_ones_in_parts_as_rl_trainers_send_them(open_llm, mhc_model):
     model = mhc_model("llama")
     tensors = list(load_file(model.folder / "model.safetensors").items())
     with open_llm(model.folder, load_format="dummy", enable_prefix_caching=False) as llm:
@@ -61,7 +57,7 @@ def test_dummy_weights_then_real_ones_in_parts_as_rl_trainers_send_them(mhc_mode
         assert offline_error(model.oracle(), generate(llm)) < TOLERANCE
 
 
-def test_auxiliary_hidden_states_are_the_mean_of_the_streams(mhc_model):
+def test_auxiliary_hidden_states_are_the_mean_of_the_streams(open_llm, mhc_model):
     """The CPU host has no speculative decoding, so this asks the model as EAGLE-3's runner does."""
     model, prompt, seen = mhc_model("llama"), PROMPTS[2], []
 
@@ -86,7 +82,7 @@ def test_auxiliary_hidden_states_are_the_mean_of_the_streams(mhc_model):
     torch.testing.assert_close(seen[0], [x[0].mean(1) for x in streams], atol=1e-4, rtol=0)
 
 
-def test_bfloat16_keeps_the_mhc_tensors_in_fp32(mhc_model):
+def test_bfloat16_keeps_the_mhc_tensors_in_fp32(open_llm, mhc_model):
     model = mhc_model("llama")
     with open_llm(model.folder, dtype="bfloat16") as llm:
         (parameters,) = llm.apply_model(lambda served: dict(served.named_parameters()))
@@ -96,7 +92,7 @@ def test_bfloat16_keeps_the_mhc_tensors_in_fp32(mhc_model):
         assert offline_error(model.oracle(), generate(llm)) < 0.2
 
 
-def test_a_quantised_backbone(mhc_model, tmp_path):
+def test_a_quantised_backbone(open_llm, mhc_model, tmp_path):
     """8-bit weights, against the oracle on the same weights expanded."""
     model = mhc_model("llama")
     folder, oracle, changes = shutil.copytree(model.folder, tmp_path / "model"), model.oracle(), {}
@@ -120,6 +116,22 @@ def test_a_quantised_backbone(mhc_model, tmp_path):
         assert offline_error(oracle, generate(llm)) < TOLERANCE
 
     # vLLM does not look for missing tensors in a quantised model.
-    edit_tensors(folder, {"model.hc_head.hc_base": None})
-    with pytest.raises(ValueError, match=r"lacks mHC tensors: model\.hc_head\.hc_base"), open_llm(folder):
+    for name in ("model.hc_head.hc_base", "lm_head.weight", "model.layers.1.self_attn.k_proj.weight_scale"):
+        edit_tensors(broken := shutil.copytree(folder, tmp_path / name), {name: None})
+        with pytest.raises(ValueError, match=f"lacks .* {name.removesuffix('_scale')}"), open_llm(broken):
+            pass
+
+
+@pytest.mark.parametrize("damage", [lambda scale: scale * torch.nan, lambda scale: scale[:2]], ids=["nan", "short"])
+def test_the_sharded_state_format_is_checked_too(open_llm, mhc_model, tmp_path, damage):
+    model, name = mhc_model("llama"), "model.layers.0.attn_hc.scale"
+    folder = shutil.copytree(model.folder, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    with open_llm(model.folder) as llm:
+        llm.collective_rpc("save_sharded_state", kwargs={"path": str(folder)})
+    with open_llm(folder, load_format="sharded_state") as llm:
+        assert offline_error(model.oracle(), generate(llm)) < TOLERANCE
+    (part,) = folder.glob("*.safetensors")
+    tensors = {key: tensor.clone() for key, tensor in load_file(part).items()}
+    save_file(tensors | {name: damage(tensors[name])}, part)
+    with pytest.raises(ValueError, match=f"{name} holds NaN"), open_llm(folder, load_format="sharded_state"):
         pass

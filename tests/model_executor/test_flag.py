@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+from argparse import ArgumentParser
 from types import SimpleNamespace
 
 import pytest
@@ -96,7 +97,7 @@ def test_our_checkpoint_keeps_its_layout_and_the_users_overrides(configure, mode
 @pytest.mark.parametrize(
     ("bypass", "cause"),
     [
-        (["--model-impl", "transformers"], "--model-impl transformers"),
+        (["--model-impl", "terratorch"], "--model-impl terratorch"),
         (["--hf-overrides", '{"architectures": ["LlamaForCausalLM"]}'], "LlamaForCausalLM"),
         (["--model-class-overrides", '{"MhcLlamaForCausalLM": "torch.nn:Identity"}'], "--model-class-overrides"),
     ],
@@ -164,3 +165,28 @@ def test_a_glm_without_hyper_connections_has_no_mhc_weights(configure, tmp_path)
 def test_installing_imports_neither_torch_nor_vllm():
     code = f"import sys, {opt_in.__name__} as m; m.install(); sys.exit('torch' in sys.modules or 'vllm' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_our_wrappers_pass_on_arguments_that_vllm_may_add(monkeypatch):
+    def echo(*args, **kwargs):
+        return SimpleNamespace(
+            given=kwargs, hf_config=AutoConfig.for_model("llama"), add_argument_group=lambda *_: ArgumentParser()
+        )
+
+    class EngineArgs:
+        add_cli_args, from_cli_args, create_model_config = staticmethod(echo), classmethod(echo), echo
+
+    class ModelConfig:
+        hf_config, get_model_arch_config = AutoConfig.for_model("llama"), echo
+
+    class WorkerWrapperBase:
+        vllm_config, init_device = SimpleNamespace(model_config=ModelConfig()), echo
+
+    stand_in = SimpleNamespace(EngineArgs=EngineArgs, ModelConfig=ModelConfig, WorkerWrapperBase=WorkerWrapperBase)
+    for name in ("vllm.engine.arg_utils", "vllm.config.model", "vllm.v1.worker.worker_base"):
+        monkeypatch.setitem(sys.modules, name, stand_in)
+    opt_in.install()
+    methods = [EngineArgs.add_cli_args, EngineArgs.from_cli_args, EngineArgs().create_model_config]
+    for method in (*methods, ModelConfig().get_model_arch_config, WorkerWrapperBase().init_device):
+        assert method.__wrapped__ is echo
+        assert method("another", newer=1).given == {"newer": 1}

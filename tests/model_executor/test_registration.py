@@ -4,8 +4,8 @@ import sys
 import pytest
 
 import tests.support.engine  # noqa: F401  (it chooses the platform)
-from vllm_mhc.configs.backbones import ARCHITECTURES
 from vllm_mhc.model_executor import plugin
+from vllm_mhc.model_executor.architectures import MODEL_CLASSES
 
 
 def test_registering_imports_next_to_nothing():
@@ -30,7 +30,7 @@ def test_vllm_knows_our_architectures_and_variables(monkeypatch):
     from vllm.plugins import load_general_plugins
 
     load_general_plugins()
-    assert set(ARCHITECTURES.values()) <= set(ModelRegistry.get_supported_archs())
+    assert set(MODEL_CLASSES) <= set(ModelRegistry.get_supported_archs())
     monkeypatch.setenv("VLLM_MHC_BACKEND", "reference")
     assert envs.environment_variables["VLLM_MHC_BACKEND"]() == "reference"
 
@@ -39,7 +39,7 @@ def test_vllm_knows_our_architectures_and_variables(monkeypatch):
 def test_an_untested_version_gets_one_message_and_never_an_error(monkeypatch, mhc_log, broken, outcome):
     monkeypatch.setattr("vllm.__version__", "0.99.1")
     if broken:
-        monkeypatch.delattr("vllm.transformers_utils.config._CONFIG_REGISTRY")
+        monkeypatch.delattr("vllm.envs.environment_variables")
     plugin.register()
     plugin.register()
     (message,) = mhc_log.messages

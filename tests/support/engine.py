@@ -37,6 +37,8 @@ def open_llm(model, **options):
         mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"),
         # vLLM would start a new interpreter, and import itself again, to inspect each new architecture.
         mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect()),
+        # Full collections are nine tenths of the time that a tiny engine takes to start and stop.
+        mock.patch("gc.collect"),
     ):
         try:
             llm = LLM(str(model), **{**defaults, **options})

@@ -61,22 +61,24 @@ def save_tiny_model(family, folder, **config_overrides):
     config = AutoConfig.for_model(family, **{**_COMMON, **_FAMILIES[family], **config_overrides})
     with torch.random.fork_rng(devices=[]):
         model = AutoModelForCausalLM.from_config(config)
-    _randomize(model)
+    randomize(model)
     model.save_pretrained(folder)
     _tokenizer().save_pretrained(folder)
     return Path(folder)
 
 
-def _randomize(model):
+def randomize(model):
     """Give activations and logits about unit variance, so that every tensor shows in the logprobs."""
     generator = torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
+        if not tensor.is_floating_point():
+            continue
         noise = torch.randn(tensor.shape, generator=generator)
-        if "norm" in name:
+        if "norm" in name or ".ln_" in name:
             tensor.copy_(1 + 0.2 * noise)
-        elif tensor.ndim == 1:
+        elif tensor.ndim <= 1:
             tensor.copy_(0.2 * noise)
-        elif "embed_tokens" in name:
+        elif name.removesuffix(".weight").endswith(("embed_tokens", "wte", "embed_in", "embeddings")):
             tensor.copy_(noise)
         else:
             tensor.copy_(noise / tensor.shape[-1] ** 0.5)

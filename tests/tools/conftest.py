@@ -21,9 +21,3 @@ def dest(tmp_path):
     """Alone in its parent, so that anything left behind shows."""
     (tmp_path / "out").mkdir()
     return tmp_path / "out" / "dest"
-
-
-@pytest.fixture
-def reference_backend(monkeypatch):
-    """Spares compiling kernels for every shape and dtype."""
-    monkeypatch.setenv("VLLM_MHC_BACKEND", "reference")

@@ -6,6 +6,7 @@ under DeepSeek's, transformers' or LigerMHC's names.
 
 import argparse
 import json
+from importlib import import_module
 from typing import Any
 
 from vllm_mhc.cli.signals import unwind_on_termination
@@ -46,18 +47,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="read SOURCE's config.json as if it held this, for example hc_sinkhorn_iters=10",
     )
+    parser.add_argument(
+        "--import",
+        action="append",
+        default=[],
+        dest="modules",
+        metavar="MODULE",
+        help="import this first, if it is what registers SOURCE's model type with transformers",
+    )
     parser.add_argument("--revision", help="the branch, tag or commit of a hub repo")
 
 
 def run(args: argparse.Namespace) -> int:
     from vllm_mhc.tools.convert import convert
 
+    for module in args.modules:
+        try:
+            import_module(module)
+        except ImportError as error:
+            raise ValueError(f"--import {module}: {error}") from error
     transposed = args.orientation and args.orientation == "transposed"
     flags = {"hc_mult": args.streams, "hc_exit": args.exit, "hc_transpose_res": transposed}
     overrides = dict(args.set) | {key: value for key, value in flags.items() if value is not None}
     with unwind_on_termination():
-        layout, scheme = convert(args.source, args.dest, overrides, args.revision)
-    print(f"Wrote {args.dest}: {layout.layers} layers, {layout.streams} streams, {layout.spec.exit} exit.")
+        layout, layers, scheme = convert(args.source, args.dest, overrides, args.revision)
+    print(f"Wrote {args.dest}: {layers} layers, {layout.streams} streams, {layout.spec.exit} exit.")
     if scheme:
         print(f"Imported trained mHC tensors from {scheme} names. Training must have used these options:")
         for key, value in layout.options().items():

@@ -1,7 +1,7 @@
-"""The checkpoint format: which config keys describe mHC, and which tensors they call for."""
+"""The checkpoint format: which config keys describe mHC, and what its tensors must be."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 VERSION_KEY = "mhc_format_version"
-SITES = ("attn_hc", "ffn_hc")
+SITES = ("attn_hc", "ffn_hc")  # a layer's hyper-connections, in the order of its additions to the residual
+HEAD = "hc_head"
 
 # Config key -> option of MhcSpec.
 _SPEC_KEYS = {
@@ -43,6 +44,30 @@ def is_mhc_key(key: str) -> bool:
     return key.strip().lower().startswith(("hc_", "mhc_", "hc-"))
 
 
+def check_mhc_tensor(name: str, tensor: "Tensor", shape: Sequence[int] | None = None) -> None:
+    """Raise unless this tensor, as it is stored, can be an mHC weight. A meta tensor has no values to check."""
+    if shape is not None and tuple(tensor.shape) != tuple(shape):
+        raise CheckpointError(
+            f"mHC tensor {name} has shape {tuple(tensor.shape)}; config.json calls for {tuple(shape)}"
+        )
+    if not tensor.is_floating_point() or tensor.element_size() < 2:
+        raise CheckpointError(f"mHC tensor {name} has dtype {tensor.dtype}; it must not be quantised")
+    if not tensor.is_meta and not tensor.float().isfinite().all():
+        raise CheckpointError(f"mHC tensor {name} holds NaN or Inf")
+
+
+def unexpected_tensor(name: str) -> CheckpointError:
+    if is_mhc_tensor(name):
+        return CheckpointError(f"unexpected mHC tensor {name}: config.json does not call for it")
+    return CheckpointError(f"unexpected tensor {name}: the model in config.json has no place for it")
+
+
+def missing_tensors(names: Sequence[str]) -> CheckpointError:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    kind = "mHC tensors:" if all(map(is_mhc_tensor, names)) else "tensors for"
+    return CheckpointError(f"the checkpoint lacks {kind} {', '.join(names[:3])}{more}")
+
+
 def _integer(config: Mapping[str, Any], key: str, low: int, high: int) -> int:
     value = config.get(key)
     if type(value) is not int or not low <= value <= high:
@@ -63,10 +88,10 @@ def _check_keys(config: Mapping[str, Any]) -> None:
 
 
 def _read_spec(config: Mapping[str, Any]) -> MhcSpec:
-    options: dict[str, Any] = {"gain_eps": MhcSpec.norm_eps}  # every backbone's default rms_norm_eps
+    options: dict[str, Any] = {"gain_eps": MhcSpec.norm_eps}  # for backbones with no rms_norm_eps
     sources = [("rms_norm_eps", "norm_eps"), ("rms_norm_eps", "gain_eps"), *_SPEC_KEYS.items()]
     for key, option in sources:
-        if key in config:
+        if key in config and (config[key] is not None or key != "rms_norm_eps"):
             options[option] = config[key]
             try:
                 MhcSpec(**{option: config[key]})  # one at a time, to name the key at fault
@@ -81,7 +106,6 @@ class MhcLayout:
 
     streams: int
     hidden: int
-    layers: int
     spec: MhcSpec
 
     @classmethod
@@ -90,7 +114,6 @@ class MhcLayout:
         return cls(
             streams=_integer(config, "hc_mult", MIN_STREAMS, MAX_STREAMS),
             hidden=_integer(config, "hidden_size", 1, MAX_HIDDEN),
-            layers=_integer(config, "num_hidden_layers", 1, 10_000),
             spec=_read_spec(config),
         )
 
@@ -106,54 +129,3 @@ class MhcLayout:
             written.add("norm_eps")
         options = {key: getattr(self.spec, option) for key, option in _SPEC_KEYS.items() if option in written}
         return {VERSION_KEY: FORMAT_VERSION, "hc_mult": self.streams, **options}
-
-    def site_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The tensors of the hyper-connection before one attention or MLP block."""
-        rows = self.spec.num_logits(self.streams)
-        return {"fn": (rows, self.streams * self.hidden), "base": (rows,), "scale": (self.spec.num_scales,)}
-
-    def head_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {"hc_fn": (self.streams, self.streams * self.hidden), "hc_base": (self.streams,), "hc_scale": (1,)}
-
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every mHC tensor of a checkpoint, by its full name."""
-        shapes = {
-            f"model.layers.{layer}.{site}.{name}": shape
-            for layer in range(self.layers)
-            for site in SITES
-            for name, shape in self.site_shapes().items()
-        }
-        if self.spec.exit == "head":
-            shapes |= {f"model.hc_head.{name}": shape for name, shape in self.head_shapes().items()}
-        return shapes
-
-
-class TensorAudit:
-    """Checks a checkpoint's mHC tensors one by one, as they are read."""
-
-    def __init__(self, layout: MhcLayout) -> None:
-        self._shapes = layout.tensor_shapes()
-        self._seen: set[str] = set()
-
-    @staticmethod
-    def unexpected(name: str) -> CheckpointError:
-        return CheckpointError(f"unexpected mHC tensor {name}: config.json does not call for it")
-
-    def check(self, name: str, tensor: "Tensor") -> None:
-        if name not in self._shapes:
-            raise self.unexpected(name)
-        if tuple(tensor.shape) != self._shapes[name]:
-            raise CheckpointError(
-                f"mHC tensor {name} has shape {tuple(tensor.shape)}; config.json calls for {self._shapes[name]}"
-            )
-        if not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise CheckpointError(f"mHC tensor {name} has dtype {tensor.dtype}; it must not be quantised")
-        if not tensor.is_meta and not tensor.float().isfinite().all():
-            raise CheckpointError(f"mHC tensor {name} holds NaN or Inf")
-        self._seen.add(name)
-
-    def require(self, names: Iterable[str] | None = None) -> None:
-        """Raise unless these tensors, or by default all of them, have been checked."""
-        if missing := [name for name in (self._shapes if names is None else names) if name not in self._seen]:
-            more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
-            raise CheckpointError(f"the checkpoint lacks mHC tensors: {', '.join(missing[:3])}{more}")

@@ -62,7 +62,7 @@ def _check_embeddings(request: EngineCoreRequest, model: ModelConfig) -> None:
     embeds, hidden = request.prompt_embeds, model.get_inputs_embeds_size()
     _require(embeds.shape[1] == hidden, "prompt_embeds", f"has {embeds.shape[1]} columns; the model takes {hidden}")
     is_finite = embeds.is_floating_point() and embeds.to(model.dtype).isfinite().all()
-    _require(is_finite, "prompt_embeds", f"must be floating-point numbers that are finite in {model.dtype}")
+    _require(bool(is_finite), "prompt_embeds", f"must be floating-point numbers that are finite in {model.dtype}")
     in_vocabulary = all(0 <= token < model.get_vocab_size() for token in request.prompt_token_ids or ())
     _require(in_vocabulary, "prompt_token_ids", "has a token that is out of vocabulary")
     scores_prompt = getattr(request.sampling_params, "prompt_logprobs", None) is not None
@@ -106,7 +106,7 @@ def _bad_endings(params: SamplingParams) -> set[int]:
 
 def _clamp(params: SamplingParams, max_model_len: int) -> None:
     """Replace what overflows the runner's 32-bit tables by values that mean the same. `params` is vLLM's own copy."""
-    params.max_tokens = min(params.max_tokens, max_model_len)
+    params.max_tokens = min(params.max_tokens or max_model_len, max_model_len)
     params.min_tokens = min(params.min_tokens, max_model_len)
     params.repetition_penalty = min(max(params.repetition_penalty, 1 / HUGE), HUGE)
     if params.logit_bias:

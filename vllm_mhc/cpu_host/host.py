@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from vllm import envs
 from vllm.platforms.cpu import CpuPlatform
@@ -96,7 +96,7 @@ def _configure_workers(config: VllmConfig) -> None:
         parallel.worker_cls = "vllm_mhc.cpu_host.worker.Worker"
     # Noted now, since each data-parallel engine of a dense model is later told that it is the only one.
     workers = parallel.local_world_size * max(1, parallel.data_parallel_size_local)
-    config.additional_config = {"cpu_host_workers": workers, **config.additional_config}
+    config.additional_config = {"cpu_host_workers": workers, **cast(dict, config.additional_config)}
     if envs.VLLM_CPU_OMP_THREADS_BIND != "nobind" and parallel.distributed_executor_backend == "uni":
         parallel.distributed_executor_backend = "mp"  # threads are bound as a worker process starts
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # OpenMP does not survive a fork

@@ -5,12 +5,10 @@ from __future__ import annotations
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from packaging.version import Version
+from vllm_mhc.versions import VLLM_RELEASES, release_of
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
-
-TESTED_VLLM = ("0.35", "0.36")
 
 
 def refuse(features: dict[str, Any]) -> None:
@@ -20,9 +18,8 @@ def refuse(features: dict[str, Any]) -> None:
 
 
 def check_vllm_version() -> None:
-    found = Version(version("vllm"))
-    untested = f"{found.major}.{found.minor}" not in TESTED_VLLM
-    refuse({f"vLLM {found}: it needs {' or '.join(TESTED_VLLM)}": untested})
+    found, usable = version("vllm"), [name for name, release in VLLM_RELEASES.items() if release.cpu_host]
+    refuse({f"vLLM {found}: it needs {' or '.join(usable)}": release_of(found) not in usable})
 
 
 def check_config(config: VllmConfig) -> None:

@@ -22,6 +22,8 @@ def lift_refusal() -> None:
 class PromptEmbedsState(DefaultModelState):
     """Feeds the model embeddings at every step: a request's own where it has them, else its tokens'."""
 
+    model: Any
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         # By request: the position of its first embedding, the embeddings, and which of them to use.

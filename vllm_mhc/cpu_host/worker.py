@@ -3,7 +3,7 @@
 import inspect
 import os
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from vllm.v1.worker.cpu_worker import CPUWorker  # patches torch for the imports below, so it comes first
@@ -36,7 +36,7 @@ class Worker(CPUWorker):
         if envs.VLLM_CPU_OMP_THREADS_BIND != "nobind":
             return
         torch.set_num_threads = set_num_threads  # vLLM disables it, to protect bound threads
-        workers = self.vllm_config.additional_config["cpu_host_workers"]
+        workers = cast(dict, self.vllm_config.additional_config)["cpu_host_workers"]
         if workers > 1 and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, torch.get_num_threads() // workers))
 

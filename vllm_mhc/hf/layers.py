@@ -1,78 +1,100 @@
-"""mHC around a transformers decoder layer, on the public operators. Streams are `(B, S, n, D)`."""
+"""Gives a transformers decoder layer hyper-connections, and leaves its class and its code as they are."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from vllm_mhc import ops
-from vllm_mhc.configs.layout import MhcLayout
+from vllm_mhc.configs.layout import HEAD, MhcLayout
+from vllm_mhc.hf.residual import Residual, map_hidden_states, read_residual, split_hidden_states
+from vllm_mhc.hf.structure import Structure
+from vllm_mhc.nn import HyperConnection, HyperHead, Streams
 
 
-class _Fp32Module(nn.Module):
-    """Holds `fn`, `base` and `scale` in fp32, whatever the model is cast to."""
+class LayerForward:
+    """Takes the place of a layer's `forward`, and runs the original on a `Residual`.
 
-    def __init__(self, layout: MhcLayout, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        super().__init__()
-        self.spec = layout.spec
-        self._names = tuple(shapes)
-        for name, shape in shapes.items():
-            setattr(self, name, nn.Parameter(torch.empty(shape, dtype=torch.float32)))
+    `enter` makes `Streams` of what the layer is called with, and `leave` makes what it returns out of them.
+    """
 
-    def weights(self) -> tuple[Tensor, Tensor, Tensor]:
-        """phi, alpha and bias."""
-        fn, base, scale = (getattr(self, name).float() for name in self._names)  # FSDP casts without asking
-        return fn, scale, base
+    def __init__(
+        self, layer: nn.Module, sites: Iterable[str], enter: Callable[[Any], Streams], leave: Callable[[Streams], Any]
+    ) -> None:
+        self.layer, self.sites, self.enter, self.leave = layer, tuple(sites), enter, leave
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "_Fp32Module":
-        def move_only(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            return result if result.dtype == tensor.dtype else tensor.to(result.device)
-
-        return super()._apply(move_only, recurse)
-
-
-class HyperConnection(_Fp32Module):
-    def __init__(self, layout: MhcLayout, prefix: str) -> None:
-        super().__init__(layout, {prefix + name: shape for name, shape in layout.site_shapes().items()})
-
-    def forward(self, streams: Tensor, block: Callable[[Tensor], Tensor]) -> Tensor:
-        h_in, h_post, h_res = ops.mhc_pre_sinkhorn(streams, *self.weights(), spec=self.spec)[:3]
-        h_out = block(h_in).to(streams.dtype)  # they differ under autocast
-        return ops.mhc_post(streams, h_res, h_out, h_post, spec=self.spec)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        layer = self.layer
+        if layer.training:
+            _adapt_checkpointing(layer)
+        hidden_states, args, kwargs = split_hidden_states(args, kwargs)
+        # Looked up on each call, as PEFT replaces the modules that it trains.
+        residual = Residual(self.enter(hidden_states), [getattr(layer, name) for name in self.sites])
+        output = type(layer).forward(layer, residual, *args, **kwargs)
+        return map_hidden_states(output, lambda residual: self.leave(_finished(residual)))
 
 
-class Exit(_Fp32Module):
-    def __init__(self, layout: MhcLayout) -> None:
-        super().__init__(layout, layout.head_shapes() if layout.spec.exit == "head" else {})
-
-    def forward(self, streams: Tensor) -> Tensor:
-        if self.spec.exit == "mean":
-            return streams.mean(-2, dtype=torch.float32).to(streams.dtype)
-        return ops.mhc_head(streams, *self.weights(), spec=self.spec)
-
-    def before_norm(self, _norm: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        """A forward pre-hook for the model's final norm."""
-        return self(*inputs)
+def _finished(residual: object) -> Streams:
+    if not isinstance(residual, Residual) or residual.sites:
+        raise TypeError("with these arguments, the decoder layer does not add each of its blocks to the residual")
+    return residual.streams
 
 
-class MhcDecoderLayer:
-    """Goes before a backbone's decoder layer class, and replaces its two residual additions."""
+def _adapt_checkpointing(layer: nn.Module) -> None:
+    """transformers checkpoints inside the layer's `forward`, with a function that it may set at any time."""
+    checkpoint = vars(layer).get("_gradient_checkpointing_func")
+    if checkpoint is not None and getattr(checkpoint, "func", None) is not _checkpoint_streams:
+        vars(layer)["_gradient_checkpointing_func"] = partial(_checkpoint_streams, checkpoint)
 
-    input_layernorm: nn.Module
-    self_attn: nn.Module
-    post_attention_layernorm: nn.Module
-    mlp: nn.Module
 
-    def add_connections(self, layout: MhcLayout, prefix: str) -> None:
-        self.streams = layout.streams
-        self.attn_hc = HyperConnection(layout, prefix)
-        self.ffn_hc = HyperConnection(layout, prefix)
+def _checkpoint_streams(checkpoint: Callable[..., Any], forward: Callable[..., Any], *args: Any) -> Any:
+    """A checkpoint takes and returns tensors, and its second run needs a `Residual` that has not been read."""
+    if not args or not isinstance(args[0], Residual):  # older transformers checkpoint outside `forward`
+        return checkpoint(forward, *args)
+    sites = args[0].sites
 
-    def forward(self, hidden_states: Tensor, **kwargs: Any) -> Tensor:
-        x = hidden_states
-        if x.dim() == 3:  # the embeddings
-            x = x.unsqueeze(-2).expand(-1, -1, self.streams, -1)
-        x = self.attn_hc(x, lambda h: self.self_attn(hidden_states=self.input_layernorm(h), **kwargs)[0])
-        return self.ffn_hc(x, lambda h: self.mlp(self.post_attention_layernorm(h)))
+    def on_tensors(x: Tensor, *others: Any) -> Any:
+        return map_hidden_states(forward(Residual(Streams(x), sites), *others), lambda out: _finished(out).tensor())
+
+    output = checkpoint(on_tensors, args[0].streams.tensor(), *args[1:])
+    return map_hidden_states(output, lambda x: Residual(Streams(x)))
+
+
+def add_modules(decoder: nn.Module, structure: Structure, layout: MhcLayout, indices: range) -> None:
+    """Give these layers their hyper-connections and, if they include the last, the decoder its learned exit."""
+    options = (layout.hidden, layout.streams, layout.spec)
+    blocks = sum(map(len, structure.sites[: indices.start]))
+    for index in indices:
+        for name in structure.sites[index]:
+            getattr(decoder, structure.layers)[index].add_module(name, HyperConnection(*options, index=blocks))
+            blocks += 1
+    if indices.stop == len(structure.sites) and layout.spec.exit == "head":
+        decoder.add_module(HEAD, HyperHead(*options, index=blocks))
+
+
+def give_h_in(reader: nn.Module) -> None:
+    reader.register_forward_pre_hook(read_residual, with_kwargs=True)
+
+
+def enter_layer(streams: int, hidden_states: Tensor | Residual) -> Streams:
+    """From the layer before, or from the embeddings."""
+    if isinstance(hidden_states, Residual):
+        return hidden_states.streams
+    return Streams.expand(hidden_states, streams) if hidden_states.dim() == 3 else Streams(hidden_states)
+
+
+def leave_last_layer(decoder: nn.Module, x: Streams) -> Tensor:
+    """The exit. The decoder goes on with one vector for each token, so its final norm is only a norm."""
+    head = getattr(decoder, HEAD, None)
+    return x.mean() if head is None else head(x)
+
+
+def connect(decoder: nn.Module, structure: Structure, layout: MhcLayout) -> None:
+    """Make a whole decoder an mHC one. Between layers the streams are a tensor, as transformers' tools expect."""
+    layers = getattr(decoder, structure.layers)
+    add_modules(decoder, structure, layout, range(len(layers)))
+    for layer, sites in zip(layers, structure.sites, strict=True):
+        leave = partial(leave_last_layer, decoder) if layer is layers[-1] else Streams.tensor
+        layer.forward = LayerForward(layer, sites, partial(enter_layer, layout.streams), leave)
+        for name in {name for readers in sites.values() for name in readers}:
+            give_h_in(layer.get_submodule(name))

@@ -1,57 +1,50 @@
 """MhcLlamaForCausalLM and its siblings: each backbone's own transformers model, with mHC residuals."""
 
-import sys
+from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
-import transformers
 from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
+from transformers.modeling_utils import load_state_dict
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from vllm_mhc.configs.backbones import ARCHITECTURES, XING_MODEL_TYPE
-from vllm_mhc.configs.classes import CONFIG_CLASSES
-from vllm_mhc.configs.initial import initial_tensors
-from vllm_mhc.configs.layout import TensorAudit, is_mhc_tensor
-from vllm_mhc.errors import CheckpointError
-from vllm_mhc.hf.layers import Exit, MhcDecoderLayer
+from vllm_mhc.configs.layout import HEAD, SITES, check_mhc_tensor, is_mhc_tensor, missing_tensors, unexpected_tensor
+from vllm_mhc.configs.model_types import PREFIX, XING_ARCHITECTURE, XING_MODEL_TYPE
+from vllm_mhc.hf.audit import is_left_over
+from vllm_mhc.hf.config import MhcConfig
+from vllm_mhc.hf.layers import connect
+from vllm_mhc.hf.structure import find_structure
+from vllm_mhc.nn.modules import MhcModule
 
 
 class MhcForCausalLM:
-    """Goes before a backbone's `...ForCausalLM`.
-
-    The inner model keeps its class, because transformers converts expert tensors only for classes of its own.
-    """
-
-    layer_class: ClassVar[type]
-    site_prefix: ClassVar[str]  # of fn, base and scale in the checkpoint
+    """Goes before a backbone's `...ForCausalLM`."""
 
     config: Any
-    model: Any
+    get_submodule: Any
+    modules: Any
     named_parameters: Any
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: MhcConfig, *args: Any, **kwargs: Any) -> None:
         layout = config.mhc_layout()
-        super().__init__(config)  # type: ignore[call-arg]
-        for layer in self.model.layers:
-            layer.__class__ = self.layer_class
-            layer.add_connections(layout, self.site_prefix)
-        self.model.hc_head = Exit(layout)
-        self.model.norm.register_forward_pre_hook(self.model.hc_head.before_norm)
-        self._no_split_modules = self.model._no_split_modules = {self.layer_class.__name__}
-        if not self.model.norm.weight.is_meta:  # built from a config, not about to be loaded
-            self.reset_mhc_parameters()
+        self.mhc_structure = find_structure(config.backbone, config.plain())
+        super().__init__(config, *args, **kwargs)  # type: ignore[call-arg]
+        connect(self.get_submodule(self.mhc_structure.decoder), self.mhc_structure, layout)
 
     def mhc_parameters(self) -> dict[str, torch.nn.Parameter]:
-        """By their names in the checkpoint."""
         return {name: parameter for name, parameter in self.named_parameters() if is_mhc_tensor(name)}
 
-    @torch.no_grad()
     def reset_mhc_parameters(self) -> None:
         """Give them the values of a fresh conversion."""
-        values = initial_tensors(self.config.mhc_layout())
-        for name, parameter in self.mhc_parameters().items():
-            parameter.copy_(torch.from_numpy(values[self._our_name(name)]))
+        for module in self.modules():
+            if isinstance(module, MhcModule):
+                module.reset_parameters()
 
     def save_pretrained(self, save_directory: str | Path, *args: Any, **kwargs: Any) -> None:
         super().save_pretrained(save_directory, *args, **kwargs)  # type: ignore[misc]
@@ -60,55 +53,70 @@ class MhcForCausalLM:
         if (folder / SAFE_WEIGHTS_NAME).exists() and not any(folder.glob("model-*-of-*.safetensors")):
             (folder / SAFE_WEIGHTS_INDEX_NAME).unlink(missing_ok=True)
 
-    def _our_name(self, name: str) -> str:
-        return name.replace(f"_hc.{self.site_prefix}", "_hc.")
+    @classmethod
+    def _load_pretrained_model(
+        cls,
+        model: "MhcForCausalLM",
+        state_dict: Mapping[str, torch.Tensor] | None,
+        checkpoint_files: Sequence[str] | None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """The last step that sees the tensors as they are stored: loading casts even integers to fp32."""
+        headers = (load_state_dict(file, map_location="meta") for file in checkpoint_files or ())
+        for stored in headers if state_dict is None else [state_dict]:
+            for name in filter(is_mhc_tensor, stored):
+                if not model.config.is_draft_tensor(name):
+                    check_mhc_tensor(name, stored[name])
+        load = super()._load_pretrained_model  # type: ignore[misc]
+        return load(model, state_dict, checkpoint_files, *args, **kwargs)
 
     # transformers only warns about missing and surplus tensors. Unlike from_pretrained's result, this step also
     # sees those of a base model that is loaded through an adapter.
     @classmethod
     def _finalize_model_loading(cls, model: "MhcForCausalLM", load_config: Any, loading_info: Any) -> Any:
-        model._audit_mhc_tensors(loading_info)
+        for name, stored_shape, shape in sorted(loading_info.mismatched_keys):
+            if is_mhc_tensor(name):
+                check_mhc_tensor(name, torch.empty(stored_shape, device="meta"), shape)
         loading_info = super()._finalize_model_loading(model, load_config, loading_info)  # type: ignore[misc]
-        if missing := sorted(loading_info.missing_keys):
-            raise CheckpointError(f"the checkpoint lacks tensors for {', '.join(missing[:5])}")
+        for name in sorted(loading_info.unexpected_keys):
+            if not is_left_over(model, name, load_config.is_quantized):
+                raise unexpected_tensor(name)
+        if loading_info.missing_keys:
+            raise missing_tensors(sorted(loading_info.missing_keys))
+        for name, parameter in model.mhc_parameters().items():
+            check_mhc_tensor(name, parameter)
         return loading_info
 
-    def _audit_mhc_tensors(self, loading_info: Any) -> None:
-        audit = TensorAudit(self.config.mhc_layout())
-        for name in sorted(loading_info.unexpected_keys):
-            if is_mhc_tensor(name) and not self.config.is_draft_tensor(name):
-                raise audit.unexpected(name)
-        stored_shapes = {name: shape for name, shape, _ in loading_info.mismatched_keys}
-        for name, parameter in self.mhc_parameters().items():
-            if name not in loading_info.missing_keys:
-                stored = torch.empty(stored_shapes[name], device="meta") if name in stored_shapes else parameter
-                audit.check(self._our_name(name), stored)
-        audit.require()
 
-
-def _model_class(model_type: str) -> type[PreTrainedModel]:
-    config_class = CONFIG_CLASSES[model_type]
-    backbone = config_class.backbone
-    base = getattr(transformers, backbone.architecture)
-    base_layer = getattr(sys.modules[base.__module__], f"{backbone.prefix}DecoderLayer")
+@cache
+def model_class(config_class: type[MhcConfig]) -> type[PreTrainedModel]:
+    """Any decoder can be a backbone, so these classes cannot be written out."""
+    base, name = config_class.backbone.model_class, config_class.architecture
     members = {
+        "__module__": __name__,
         "config_class": config_class,
-        "layer_class": _named_class(
-            ARCHITECTURES[model_type].replace("ForCausalLM", "DecoderLayer"), MhcDecoderLayer, base_layer
-        ),
-        "site_prefix": "hc_" if model_type == XING_MODEL_TYPE else "",
-        "_keep_in_fp32_modules_strict": [*(base._keep_in_fp32_modules_strict or ()), "attn_hc", "ffn_hc", "hc_head"],
-        # transformers answers this by searching the source file of the class.
+        "_keep_in_fp32_modules_strict": [*(base._keep_in_fp32_modules_strict or ()), *SITES, HEAD],
+        # transformers answers these from the file that a class is in.
+        "is_custom_code": base.is_custom_code,
+        "_can_set_attn_implementation": base._can_set_attn_implementation,
         "_can_set_experts_implementation": base._can_set_experts_implementation,
     }
-    return _named_class(ARCHITECTURES[model_type], MhcForCausalLM, base, **members)
+    # And it looks up the names that tensors have on disk by the name of the class.
+    conversions = get_checkpoint_conversion_mapping(base.__name__)
+    if name == XING_ARCHITECTURE:
+        conversions = [WeightRenaming(f"{site}.hc_", f"{site}.") for site in SITES]
+    if conversions is not None:
+        register_checkpoint_conversion_mapping(name, conversions, overwrite=True)
+    return type(name, (MhcForCausalLM, base), members)
 
 
-def _named_class(name: str, *bases: type, **members: object) -> Any:
-    # pickle finds a class by its name in this module.
-    globals()[name] = type(name, bases, {"__module__": __name__, **members})
-    return globals()[name]
-
-
-# By the model type on disk.
-MODEL_CLASSES = {model_type: _model_class(model_type) for model_type in CONFIG_CLASSES}
+def __getattr__(name: str) -> type[PreTrainedModel]:
+    """pickle and PEFT find a class by its name in this module."""
+    registered = {cls.model_type: model.__name__ for cls, model in MODEL_FOR_CAUSAL_LM_MAPPING._extra_content.items()}
+    model_types = {
+        f"Mhc{model}": PREFIX + kind for kind, model in (MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | registered).items()
+    }
+    if (model_type := (model_types | {XING_ARCHITECTURE: XING_MODEL_TYPE}).get(name)) is None:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return model_class(CONFIG_MAPPING[model_type])

@@ -4,15 +4,26 @@ vLLM has no hook for a new flag, so a few of its methods are wrapped here. The c
 config, set through `hf_overrides`: that reaches every API server, engine and worker, and keys the compile cache.
 """
 
+from __future__ import annotations
+
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterable
-from functools import partial, wraps
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from vllm_mhc.configs.backbones import ARCHITECTURES
+from vllm_mhc.configs.layout import VERSION_KEY
+from vllm_mhc.configs.model_types import XING_MODEL_TYPE, is_our_model_type
 from vllm_mhc.errors import CheckpointError
+from vllm_mhc.model_executor.architectures import is_xing_taken
 from vllm_mhc.model_executor.released.families import find_family
+from vllm_mhc.model_executor.wrapping import Original, wrap
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+    from vllm.config import ModelConfig
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 CONFIG_KEY = "vllm_mhc_plugin"
 
@@ -20,14 +31,15 @@ _enabled = False
 
 
 def install() -> None:
-    """Hook the parts of vLLM that this process has imported. Without the opt-in the hooks only pass calls on."""
+    """Hook the parts of vLLM that this process has imported. For other models the hooks only pass calls on."""
     if arg_utils := sys.modules.get("vllm.engine.arg_utils"):
-        _wrap(arg_utils.EngineArgs, "add_cli_args", _add_cli_args)
-        _wrap(arg_utils.EngineArgs, "from_cli_args", _from_cli_args)
-        _wrap(arg_utils.EngineArgs, "create_model_config", _create_model_config)
-        _wrap(arg_utils.ModelConfig, "get_model_arch_config", _get_model_arch_config)
+        wrap(arg_utils.EngineArgs, "add_cli_args", _add_cli_args)
+        wrap(arg_utils.EngineArgs, "from_cli_args", _from_cli_args)
+        wrap(arg_utils.EngineArgs, "create_model_config", _create_model_config)
+    if config := sys.modules.get("vllm.config.model"):
+        wrap(config.ModelConfig, "get_model_arch_config", _get_model_arch_config)
     if worker_base := sys.modules.get("vllm.v1.worker.worker_base"):
-        _wrap(worker_base.WorkerWrapperBase, "init_device", _init_device)
+        wrap(worker_base.WorkerWrapperBase, "init_device", _init_device)
 
 
 def enable() -> None:
@@ -42,28 +54,12 @@ def enable() -> None:
     _enabled = True
 
 
-def is_opted_in(model_config: Any) -> bool:
+def is_opted_in(model_config: ModelConfig) -> bool:
     return getattr(model_config.hf_config, CONFIG_KEY, False)
 
 
-def _wrap(owner: type, name: str, hook: Callable[..., Any]) -> None:
-    """Send a method's calls to `hook(original, ...)`, once however often this runs."""
-    hooked = vars(owner).get("_mhc_hooked", ())
-    if name in hooked:
-        return
-    member = vars(owner)[name]
-    original = getattr(member, "__func__", member)
-
-    @wraps(original)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return hook(original, *args, **kwargs)
-
-    setattr(owner, name, type(member)(method) if isinstance(member, staticmethod | classmethod) else method)
-    owner._mhc_hooked = (*hooked, name)  # type: ignore[attr-defined]
-
-
-def _add_cli_args(original: Callable[..., ArgumentParser], parser: ArgumentParser) -> ArgumentParser:
-    parser = original(parser)
+def _add_cli_args(original: Original, *args: Any, **kwargs: Any) -> ArgumentParser:
+    parser = original(*args, **kwargs)
     parser.add_argument_group("mHC", "From the vllm-mhc plugin.").add_argument(
         "--plugin",
         choices=["mhc"],
@@ -72,25 +68,30 @@ def _add_cli_args(original: Callable[..., ArgumentParser], parser: ArgumentParse
     return parser
 
 
-def _from_cli_args(original: Callable[..., Any], cls: type, args: Namespace) -> Any:
-    if _enabled or getattr(args, "plugin", None) == "mhc":
-        # Into `args` itself: extra API servers get a copy of it, and read it before they load any plugin.
-        args.hf_overrides = _with_opt_in(getattr(args, "hf_overrides", None))
-    return original(cls, args)
+def _from_cli_args(original: Original, *args: Any, **kwargs: Any) -> EngineArgs:
+    for parsed in (*args, *kwargs.values()):
+        if isinstance(parsed, Namespace) and (_enabled or getattr(parsed, "plugin", None) == "mhc"):
+            # Into the namespace itself: extra API servers get a copy of it, and read it before they load any plugin.
+            parsed.hf_overrides = _with_opt_in(getattr(parsed, "hf_overrides", None))
+    return original(*args, **kwargs)
 
 
-def _create_model_config(original: Callable[..., Any], engine_args: Any) -> Any:
+def _create_model_config(original: Original, engine_args: EngineArgs, *args: Any, **kwargs: Any) -> ModelConfig:
     from pydantic import ValidationError
 
     if _enabled:
         engine_args.hf_overrides = _with_opt_in(engine_args.hf_overrides)
     try:
-        model_config = original(engine_args)
+        model_config = original(engine_args, *args, **kwargs)
     except ValidationError as error:  # pydantic would bury our message in a dump of the arguments
         if isinstance(cause := error.errors()[0].get("ctx", {}).get("error"), CheckpointError):
             raise cause from None
         raise
-    if is_opted_in(model_config):
+    if _has_our_config(model_config):
+        from vllm_mhc.model_executor.support import require_supported
+
+        require_supported(model_config)  # in the user's own process, before any worker starts
+    elif is_opted_in(model_config):
         # A worker in this process, or forked from it, does not load plugins again.
         import vllm.v1.worker.worker_base  # noqa: F401
 
@@ -98,24 +99,47 @@ def _create_model_config(original: Callable[..., Any], engine_args: Any) -> Any:
     return model_config
 
 
-def _get_model_arch_config(original: Callable[..., Any], model_config: Any, *args: Any, **kwargs: Any) -> Any:
-    """First called once config.json is read, and before vLLM's slow inspection of the model's class."""
-    if not hasattr(model_config, "model_arch_config") and model_config.runner != "draft":
-        if _is_our_checkpoint(model_config.hf_config):
-            _refuse_bypass(model_config, ARCHITECTURES.values())
-        elif is_opted_in(model_config):
-            _refuse_bypass(model_config, find_family(model_config).architectures)
+def _get_model_arch_config(original: Original, model_config: ModelConfig, *args: Any, **kwargs: Any) -> Any:
+    """The first call once config.json is read, and the last before vLLM picks the model's class."""
+    config = model_config.hf_config
+    if _has_our_config(model_config) or (config.model_type == XING_MODEL_TYPE and is_opted_in(model_config)):
+        from vllm_mhc.model_executor.routing import route
+
+        route(model_config, partial(original, model_config, *args, **kwargs))
+    elif hasattr(config, VERSION_KEY):
+        from vllm_mhc.model_executor.routing import refuse_plain_class
+
+        refuse_plain_class(model_config)
+    elif is_opted_in(model_config) and model_config.runner != "draft" and not _is_configured(model_config):
+        from vllm_mhc.model_executor.routing import refuse_bypass
+
+        refuse_bypass(model_config, find_family(model_config).architectures, ("auto", "vllm"))
     return original(model_config, *args, **kwargs)
 
 
-def _init_device(original: Callable[..., None], worker: Any) -> None:
+def _is_configured(model_config: ModelConfig) -> bool:
+    """Later calls may be for a part of the model, such as its language model, under another architecture."""
+    return hasattr(model_config, "model_arch_config")
+
+
+def _init_device(original: Original, worker: WorkerWrapperBase, *args: Any, **kwargs: Any) -> Any:
     """The last call that every kind of worker gets before it builds its model."""
-    original(worker)
+    result = original(worker, *args, **kwargs)
     model_config = worker.vllm_config.model_config
-    if model_config is not None and is_opted_in(model_config) and not _is_our_checkpoint(model_config.hf_config):
+    if model_config is None or not is_opted_in(model_config):
+        return result
+    if not _has_our_config(model_config) and not hasattr(model_config.hf_config, VERSION_KEY):
         from vllm_mhc.model_executor.released.takeover import take_over
 
         take_over(worker.vllm_config)
+    return result
+
+
+def _has_our_config(model_config: ModelConfig) -> bool:
+    config_class = type(model_config.hf_config)  # which keeps the model type on disk; an instance has its backbone's
+    if not is_our_model_type(config_class.model_type) or not config_class.__module__.startswith("vllm_mhc."):
+        return False
+    return config_class.model_type != XING_MODEL_TYPE or is_opted_in(model_config) or not is_xing_taken()
 
 
 def _with_opt_in(overrides: Any) -> Any:
@@ -125,25 +149,7 @@ def _with_opt_in(overrides: Any) -> Any:
     return overrides if is_wrapped else partial(_override_then_opt_in, overrides)
 
 
-def _override_then_opt_in(overrides: Callable[[Any], Any], hf_config: Any) -> Any:
+def _override_then_opt_in(overrides: Callable[[Any], Any], hf_config: PreTrainedConfig) -> PreTrainedConfig:
     hf_config = overrides(hf_config)
     setattr(hf_config, CONFIG_KEY, True)
     return hf_config
-
-
-def _is_our_checkpoint(hf_config: Any) -> bool:
-    # The class keeps the model type on disk; an instance has its backbone's.
-    return type(hf_config).model_type in ARCHITECTURES or hasattr(hf_config, "mhc_format_version")
-
-
-def _refuse_bypass(model_config: Any, expected: Iterable[str]) -> None:
-    architectures = set(model_config.hf_config.architectures or ())
-    if model_config.model_impl not in ("auto", "vllm"):
-        cause = f"--model-impl {model_config.model_impl}"
-    elif strangers := architectures.difference(expected):
-        cause = f"the architecture {', '.join(sorted(strangers))}"
-    elif architectures.intersection(model_config.model_class_overrides):
-        cause = "--model-class-overrides"
-    else:
-        return
-    raise CheckpointError(f"{model_config.model} is an mHC model, but {cause} would bypass vllm-mhc; remove it")

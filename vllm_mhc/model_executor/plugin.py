@@ -7,10 +7,12 @@ from functools import cache, partial
 import vllm
 
 from vllm_mhc import envs
-from vllm_mhc.configs.backbones import ARCHITECTURES
+from vllm_mhc.configs.model_types import XING_MODEL_TYPE, resolve_on_demand
+from vllm_mhc.cpu_host import explain_missing_platform
 from vllm_mhc.log import logger
-
-TESTED_VERSIONS = ("0.30", "0.35", "0.36")
+from vllm_mhc.model_executor import opt_in
+from vllm_mhc.model_executor.architectures import MODEL_CLASSES, is_xing_taken
+from vllm_mhc.versions import VLLM_RELEASES, release_of
 
 
 def _register_variables() -> None:
@@ -21,37 +23,36 @@ def _register_variables() -> None:
         environment_variables[name] = partial(os.getenv, name)
 
 
-def _register_models() -> None:
-    from vllm.model_executor.models import ModelRegistry
-    from vllm.transformers_utils import config, configs
+def _find_config_class(model_type: str) -> type | None:
+    if model_type == XING_MODEL_TYPE and is_xing_taken():
+        return None
+    from vllm_mhc.hf.registry import find_config_class
 
-    for model_type, architecture in ARCHITECTURES.items():
-        ModelRegistry.register_model(architecture, f"{__package__}.models:{architecture}")
-        # vLLM's own two tables for importing a config class on first use.
-        config_class = architecture.replace("ForCausalLM", "Config")
-        configs._CLASS_TO_MODULE[config_class] = f"{__package__}.model_configs"
-        config._CONFIG_REGISTRY[model_type] = config_class
+    return find_config_class(model_type)
 
 
 def _register_all() -> None:
-    from vllm_mhc.model_executor import opt_in
+    from vllm.model_executor.models import ModelRegistry
 
     _register_variables()
-    _register_models()
+    for architecture, model_class in MODEL_CLASSES.items():
+        ModelRegistry.register_model(architecture, f"{__package__}.models.{model_class}")
+    resolve_on_demand(_find_config_class)
     opt_in.install()
+    explain_missing_platform()
 
 
 @cache
 def _report_untested(version: str, outcome: str) -> None:
     if multiprocessing.parent_process() is None:
-        tested = ", ".join(TESTED_VERSIONS)
+        tested = ", ".join(VLLM_RELEASES)
         logger.warning(
             "vllm-mhc is tested with vLLM %s, not %s: %s. Other models are not affected.", tested, version, outcome
         )
 
 
 def register() -> None:
-    if ".".join(vllm.__version__.split(".")[:2]) in TESTED_VERSIONS:
+    if release_of(vllm.__version__) in VLLM_RELEASES:
         _register_all()
         return
     try:

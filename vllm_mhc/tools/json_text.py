@@ -1,6 +1,8 @@
 """JSON objects from files that people may have edited."""
 
 import json
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from vllm_mhc.errors import CheckpointError
@@ -24,3 +26,7 @@ def parse_object(text: str | bytes, origin: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise CheckpointError(f"{origin} holds a JSON {type(value).__name__}; expected an object")
     return value
+
+
+def write_object(value: Mapping[str, Any], path: Path) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")

@@ -15,11 +15,20 @@ INDEX = "model.safetensors.index.json"
 _SINGLE_SHARD = "model.safetensors"
 _INDEXES = (INDEX, "quant_model_weights.safetensors.index.json")  # the second is ModelSlim's, for Ascend
 
+QUANTISATION_FILES = (
+    "quantize_config.json",
+    "quant_config.json",
+    "hf_quant_config.json",
+    "quant_model_description.json",
+)
+_ADAPTER = "adapter_config.json"
+
 # A list of what to keep, because other files can bypass mHC: remote model code, params.json, other weight formats.
 _SIDE_FILES = (
     *("tokeniz*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
-    *("tekken.json", "tiktoken.model", "chat_template.*", "additional_chat_templates/*", "generation_config.json"),
-    *("quantize_config.json", "quant_config.json", "hf_quant_config.json", "quant_model_description.json"),
+    *("tekken.json", "tiktoken.model", "*piece*.model"),
+    *("chat_template.*", "additional_chat_templates/*", "generation_config.json"),
+    *QUANTISATION_FILES,
     *("LICENSE*", "NOTICE*", "USE_POLICY*"),
 )
 
@@ -27,6 +36,7 @@ _SIDE_FILES = (
 class Stored(NamedTuple):
     shard: Path
     shape: tuple[int, ...]
+    dtype: str  # as safetensors names it
 
 
 class Source:
@@ -64,6 +74,15 @@ class Source:
 
     def tensors(self) -> dict[str, Stored]:
         """Where each tensor is. Only the shards' headers are read."""
+        self._fetch([_ADAPTER])
+        if (self.folder / _ADAPTER).exists():
+            raise CheckpointError(
+                f"{self.name} holds a PEFT adapter ({_ADAPTER}), which transformers applies as it loads the model. "
+                "Merge it with merge_and_unload() and save the result"
+            )
+        if chosen := self.config.get("transformers_weights"):  # transformers then reads no other file
+            self._fetch([glob.escape(_inside_folder(chosen, CONFIG))])
+            return self._indexed_tensors(chosen) if chosen.endswith(".json") else _read_headers([self.folder / chosen])
         self._fetch([_SINGLE_SHARD, *_INDEXES])
         if (self.folder / _SINGLE_SHARD).exists():  # transformers also prefers it to an index
             return _read_headers([self.folder / _SINGLE_SHARD])
@@ -79,10 +98,7 @@ class Source:
         weight_map = parse_object((self.folder / index).read_bytes(), index).get("weight_map")
         if not weight_map or not isinstance(weight_map, dict):
             raise CheckpointError(f"{index} has no weight_map")
-        for shard in weight_map.values():
-            if not isinstance(shard, str) or Path(shard).is_absolute() or ".." in Path(shard).parts:
-                raise CheckpointError(f"{index} names {shard!r}, which is not a file inside the model's folder")
-        shards = sorted(set(weight_map.values()))
+        shards = sorted({_inside_folder(shard, index) for shard in weight_map.values()})
         self._fetch([glob.escape(shard) for shard in shards])
         tensors = _read_headers([self.folder / shard for shard in shards])
         for name, shard in weight_map.items():
@@ -91,16 +107,23 @@ class Source:
         return tensors
 
 
+def _inside_folder(file: object, origin: str) -> str:
+    if not isinstance(file, str) or Path(file).is_absolute() or ".." in Path(file).parts:
+        raise CheckpointError(f"{origin} names {file!r}, which is not a file inside the model's folder")
+    return file
+
+
 def _read_headers(shards: list[Path]) -> dict[str, Stored]:
     tensors: dict[str, Stored] = {}
     for shard in shards:
         try:
             with safe_open(shard, framework="numpy") as file:
-                shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+                views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+                held = {name: Stored(shard, tuple(view.get_shape()), view.get_dtype()) for name, view in views.items()}
         except (SafetensorError, OSError) as error:
             raise CheckpointError(f"{shard} is missing, truncated or not a safetensors file: {error}") from None
-        for name, shape in shapes.items():
+        for name, stored in held.items():
             if name in tensors:
                 raise CheckpointError(f"{name} is in both {tensors[name].shard.name} and {shard.name}")
-            tensors[name] = Stored(shard, shape)
+            tensors[name] = stored
     return tensors

@@ -7,10 +7,11 @@ import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import vllm_mhc.hf  # noqa: F401
+from tests.support.any_model import save_plain_model
 from tests.support.mhc_models import edit_config, edit_tensors
 from tests.support.oracle import load_oracle, logprobs
 from tests.support.tiny_models import FAMILIES, save_tiny_model
@@ -44,8 +45,10 @@ def test_each_backbone_keeps_its_function_tensors_and_tokenizer(family, tmp_path
 
 
 def test_a_tokenizer_that_does_not_name_its_class_keeps_its_ids(source, dest):
-    (source / "tokenizer_config.json").write_text("{}")
+    """As in folders that the first release wrote."""
     convert(source, dest)
+    for folder in (source, dest):
+        (folder / "tokenizer_config.json").write_text("{}")
     before, after = map(AutoTokenizer.from_pretrained, (source, dest))
     assert (type(after), after(TEXT).input_ids) == (type(before), before(TEXT).input_ids)
 
@@ -68,17 +71,15 @@ def test_thirty_layers_keep_their_function_by_the_oracle(deep, dest, streams, ex
     torch.testing.assert_close(logprobs(oracle, TOKENS), logprobs(load(deep), TOKENS), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("streams", [3, 4])
-def test_streams_stay_equal_in_bf16(deep, dest, streams):
+@pytest.mark.parametrize("streams", range(2, 9))
+def test_every_stream_is_the_plain_residual_in_bf16_bit_for_bit(deep, dest, streams):
     convert(deep, dest, {"hc_mult": streams})
     with torch.no_grad():
         last, plain = (
             load(folder, dtype=torch.bfloat16)(BATCH, output_hidden_states=True).hidden_states[-2]
             for folder in (dest, deep)
         )
-    assert torch.equal(last, last[:, :, :1].expand_as(last))
-    if streams == 4:  # a quarter is exact, so even the rounding is the backbone's
-        assert torch.equal(last[:, :, 0], plain)
+    assert torch.equal(last, plain[:, :, None].expand_as(last))
 
 
 @pytest.mark.parametrize(("streams", "exit"), [(2, "mean"), (4, "head"), (7, "mean")])
@@ -162,7 +163,50 @@ def test_only_the_needed_files_of_a_hub_repo_are_downloaded(source, dest, tmp_pa
     assert sorted(path.name for path in snapshot.iterdir()) == needed
 
 
-def test_the_plain_path_imports_neither_torch_nor_transformers(source, dest):
-    script = "import sys; from vllm_mhc.cli import main; main(); print({'torch', 'transformers'} & set(sys.modules))"
-    result = subprocess.run([sys.executable, "-c", script, "convert", source, dest], capture_output=True, text=True)
-    assert result.stdout.splitlines() == [f"Wrote {dest}: 3 layers, 4 streams, head exit.", "set()"]
+def test_the_weights_are_those_that_transformers_would_load(source, dest):
+    (source / "model.safetensors").rename(source / "chosen.safetensors")
+    save_file({name: -t for name, t in load_file(source / "chosen.safetensors").items()}, source / "model.safetensors")
+    edit_config(source, transformers_weights="chosen.safetensors")
+    convert(source, dest)
+    torch.testing.assert_close(logprobs(load(dest), TOKENS), logprobs(load(source), TOKENS), atol=1e-4, rtol=0)
+
+
+def test_a_base_model_with_old_buffers_as_gpt2_is_published(tmp_path, dest):
+    source = save_plain_model("gpt2", tmp_path / "source")
+    tensors = {name.removeprefix("transformer."): t for name, t in load_file(source / "model.safetensors").items()}
+    save_file(
+        tensors | {"h.0.attn.bias": torch.ones(4), "h.0.attn.masked_bias": torch.ones(())}, source / "model.safetensors"
+    )
+    convert(source, dest)
+    torch.testing.assert_close(logprobs(load(dest), TOKENS), logprobs(load(source), TOKENS), atol=1e-4, rtol=0)
+
+
+def test_a_model_type_of_ones_own_can_be_read_as_a_known_one(source, dest):
+    expected = logprobs(load(source, rms_norm_eps=0.1), TOKENS)
+    edit_config(source, model_type="mine", run_name="third")
+    convert(source, dest, {"model_type": "llama", "run_name": None, "rms_norm_eps": 0.1})
+    torch.testing.assert_close(logprobs(load(dest), TOKENS), expected, atol=1e-4, rtol=0)
+
+
+def test_the_tokenizer_is_the_sources_with_or_without_our_import(tmp_path):
+    """transformers overrules the class that a Qwen2 folder names, and goes by the model type if none is named."""
+    folders = []
+    for family, settings in (("qwen2", {"tokenizer_class": "PreTrainedTokenizerFast"}), ("qwen3", {}), ("llama", None)):
+        source = save_tiny_model(family, tmp_path / family)
+        (source / "tokenizer_config.json").unlink()
+        if settings is not None:
+            (source / "tokenizer_config.json").write_text(json.dumps(settings))
+        convert(source, tmp_path / f"mhc_{family}")
+        folders += [source, tmp_path / f"mhc_{family}"]
+    script = """
+import sys
+from transformers import AutoTokenizer
+for folder in sys.argv[2:]:
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    print(type(tokenizer).__name__, tokenizer.encode(sys.argv[1]))
+"""
+    text = TEXT + " cafe\u0301"  # Qwen's class composes the accent
+    without = subprocess.check_output([sys.executable, "-c", script, text, *folders], text=True).splitlines()
+    tokenizers = map(AutoTokenizer.from_pretrained, folders)
+    assert [f"{type(tokenizer).__name__} {tokenizer.encode(text)}" for tokenizer in tokenizers] == without
+    assert without[::2] == without[1::2]

@@ -29,17 +29,19 @@ def refusal(source, dest, capsys):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' is not a supported backbone"),
-        ({"model_type": "mistral", "layer_types": []}, "'ministral' is not a supported backbone"),
+        ({"model_type": "unheard_of"}, "transformers does not know the model type 'unheard_of'"),
+        ({"model_type": "vit"}, "vit is not a causal language model"),
+        ({"model_type": "gemma3"}, "gemma3 is made of several models"),
+        ({"model_type": "bloom"}, "bloom cannot carry mHC: in layer 0 (BloomBlock), the residual is replaced"),
         ({"model_type": "mhc_llama"}, "already an mHC checkpoint"),
         ({"model_type": "xing4_0"}, "already an mHC checkpoint"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hc_mult": 4}, "sets hc_mult, but there are no mHC tensors"),
-        ({"num_hidden_layers": 4}, "no tensor for model.layers.3"),
+        ({"num_hidden_layers": 4}, "lacks tensors for model.layers.3"),
         ({"num_hidden_layers": 2}, "model.layers.2"),
-        ({"hidden_size": 64}, "hidden_size is 64"),
-        ({"hidden_size": "128"}, "hidden_size is '128'"),
-        ({"rms_norm_eps": "1e-5"}, "rms_norm_eps is '1e-5'"),
+        ({"hidden_size": 64}, "config.json calls for (320, 64)"),
+        ({"hidden_size": "128"}, "'hidden_size' expected int, got str"),
+        ({"rms_norm_eps": "1e-5"}, "'rms_norm_eps' expected float, got str"),
     ],
 )
 def test_a_config_that_does_not_fit(source, refusal, changes, message):
@@ -69,13 +71,65 @@ def test_a_config_saved_on_windows_gives_the_same_result(source, dest, tmp_path,
     assert (dest / "config.json").read_bytes() == (tmp_path / "clean" / "config.json").read_bytes()
 
 
-def test_an_option_that_would_change_the_function(refusal):
-    assert "hc_post_scale cannot be set for a plain model" in refusal("--set", "hc_post_scale=1")
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["hc_post_scale=1"], "hc_post_scale cannot be set for a plain model"),
+        (["tmax=10"], "--set tmax would change nothing"),
+        (["sliding_window=16"], "--set sliding_window would change nothing"),
+        (["rope_theta=5"], "--set rope_theta would change nothing"),  # beside rope_parameters
+        (["transformers_weights=other.safetensors"], "--set transformers_weights would change nothing"),
+        (["hc_iters=3"], "'hc_iters' is not an mHC option"),
+        (["hidden_size=65536", "num_hidden_layers=10000"], "num_hidden_layers is 10000; expected 1 to 1000"),
+        (["hidden_size=65536"], "config.json calls for (320, 65536)"),
+        ([f"vocab_size={10**30}"], "llama cannot carry mHC: while it is built"),
+        ([f"rms_norm_eps={10**400}"], "rms_norm_eps"),
+    ],
+)
+def test_an_override_that_does_nothing_or_does_harm(refusal, settings, message):
+    assert message in refusal(*(f"--set={setting}" for setting in settings))
 
 
-def test_a_tensor_that_the_backbone_would_ignore(source, refusal):
-    edit_tensors(source, {"model.layers.0.stream_gate.weight": torch.ones(4)})
-    assert "model.layers.0.stream_gate.weight belongs neither" in refusal()
+@pytest.mark.parametrize("model_type", ["granite", "gemma", "smollm3"])
+def test_one_backbone_is_not_read_as_another(source, refusal, model_type):
+    edit_config(source, model_type=model_type)
+    assert f"transformers runs this model as {model_type}" in refusal("--set", "model_type=llama")
+
+
+def test_a_model_type_of_ones_own_with_keys_that_the_backbone_ignores(source, refusal):
+    edit_config(source, model_type="mine", residual_multiplier=0.22)
+    assert "sets residual_multiplier, which llama would ignore" in refusal("--set", "model_type=llama")
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "message"),
+    [
+        ("model.embed_tokens.weight", None, "lacks tensors for"),
+        ("lm_head.weight", None, "lacks tensors for"),
+        ("model.layers.1.self_attn.k_proj.weight", None, "lacks tensors for"),
+        ("model.layers.1.self_attn.k_proj.weight", torch.ones(128, 128), "tensor"),
+        ("model.layers.0.stream_gate.weight", torch.ones(4), "unexpected tensor"),
+        ("model.layers.0.self_attn.q_proj.bias", torch.ones(128), "unexpected tensor"),
+        ("model.layers.0.self_attn.q_proj.lora_A.default.weight", torch.ones(2, 128), "unexpected tensor"),
+    ],
+)
+def test_tensors_that_are_not_the_backbones(source, refusal, name, tensor, message):
+    edit_tensors(source, {name: tensor})
+    assert f"{message} {name}" in refusal()
+
+
+def test_an_adapter_that_transformers_would_apply(source, refusal):
+    (source / "adapter_config.json").write_text("{}")
+    assert "holds a PEFT adapter" in refusal()
+
+
+def test_a_tokenizer_that_does_not_load(source, refusal):
+    (source / "tokenizer.json").write_text("{")
+    assert "cannot load the source's tokenizer" in refusal()
+
+
+def test_a_module_that_cannot_be_imported(refusal):
+    assert "--import no_such_module: No module named" in refusal("--import", "no_such_module")
 
 
 def test_a_truncated_shard(source, refusal):
@@ -119,7 +173,7 @@ def test_a_disk_that_fills_midway(refusal, monkeypatch):
     assert "No space left" in refusal()
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
 def test_a_signal_midway(source, dest, number):
     script = f"""
 import shutil, signal, sys

@@ -131,7 +131,11 @@ def test_ligers_names(source, dest, wrap):
         ({}, {"hc_exit": "mean"}, "unexpected mHC tensor model.hc_head"),
         ({}, {"hc_mult": 4}, "config.json calls for"),
         ({}, {"hc_magnitude": 2}, "'hc_magnitude' is not an mHC option"),
-        ({"model.layers.0.attn_hc.norm.weight": torch.ones(384)}, {}, "attn_hc.norm.weight belongs neither"),
+        (
+            {"model.layers.0.attn_hc.norm.weight": torch.ones(384)},
+            {},
+            "unexpected .*attn_hc.norm.weight",
+        ),
         ({"model.layers.0.hc.static_alpha": torch.ones(3, 4)}, {}, "normalise each stream alone"),
         ({"model.layers.0.mhc_attn.phi_pre.weight": torch.ones(3, 384)}, {}, "read gate is a softmax"),
     ],

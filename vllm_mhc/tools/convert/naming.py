@@ -18,7 +18,7 @@ _INEXPRESSIBLE = {
     r"mapping_proj\.": "Megatron can add its eps to the RMS, outside the square root, and the tensors do not say",
 }
 _DEEPSEEK = re.compile(r"(?:model\.)?(?:(layers\.\d+)\.hc_(attn|ffn)|hc_head)_(fn|base|scale)")
-_TRANSFORMERS = re.compile(r"model\.(?:layers\.\d+\.(?:attn|ffn)_hc\.|hc_head\.hc_)(?:fn|base|scale)")
+_TRANSFORMERS = re.compile(r".+\.(?:\d+\.(?:attn|ffn)_hc\.|hc_head\.hc_)(?:fn|base|scale)")
 
 _LIGER_PHI = re.compile(r"(model\.layers\.\d+)\.(.+)\.phi")
 _LIGER_SCALES = ("alpha_pre", "alpha_post", "alpha_res")
@@ -71,7 +71,7 @@ def recognise(shapes: Shapes) -> Naming | None:
             _claim(mhc, name, (name,))
     if any(map(_LIGER_PHI.fullmatch, shapes)):
         return _liger(shapes, mhc)
-    if any(ours == theirs and ".layers." in ours for ours, (theirs,) in mhc.items()):
+    if any(ours == theirs and "_hc." in ours for ours, (theirs,) in mhc.items()):
         # transformers' module only returns the mixing matrix. Applying it is up to each model's own layer.
         return Naming("transformers'", {}, mhc)
     return Naming("DeepSeek's", {"hc_transpose_res": True}, mhc) if mhc else None

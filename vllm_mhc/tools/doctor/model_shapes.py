@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vllm_mhc.configs.backbones import ARCHITECTURES
+from vllm_mhc.configs.model_types import is_our_model_type
 from vllm_mhc.configs.spec import MhcSpec
 from vllm_mhc.errors import CheckpointError
 from vllm_mhc.kernels.backend import Problem
@@ -15,9 +15,11 @@ from vllm_mhc.tools.source import Source
 
 
 def _own_model(config: dict[str, Any]) -> tuple[int, int, MhcSpec]:
-    from vllm_mhc.configs.classes import CONFIG_CLASSES  # imports transformers, which is slow
+    # These import transformers, which is slow.
+    from vllm_mhc.hf.config import build_config
+    from vllm_mhc.hf.registry import require_config_class
 
-    layout = CONFIG_CLASSES[config["model_type"]].from_dict(config).mhc_layout()
+    layout = build_config(require_config_class(config["model_type"]), config).mhc_layout()
     return layout.streams, layout.hidden, layout.spec
 
 
@@ -39,7 +41,7 @@ def _released_model(model: str, config: dict[str, Any]) -> tuple[int, int, MhcSp
 
 def with_model_shapes(problem: Problem, model: str) -> Problem:
     config = Source(model).config
-    is_own = config.get("model_type") in list(ARCHITECTURES)
+    is_own = is_our_model_type(config.get("model_type"))
     streams, hidden, spec = _own_model(config) if is_own else _released_model(model, config)
     if type(streams) is not int or type(hidden) is not int:
         raise CheckpointError(f"config.json: hc_mult is {streams!r} and hidden_size is {hidden!r}; expected integers")

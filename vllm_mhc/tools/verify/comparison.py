@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from transformers import AutoConfig, AutoTokenizer
 
 import vllm_mhc.hf  # noqa: F401
-from vllm_mhc.configs.backbones import ARCHITECTURES
+from vllm_mhc.configs.model_types import is_our_model_type
 from vllm_mhc.errors import BackendError, CheckpointError
 from vllm_mhc.tools.source import Source
 from vllm_mhc.tools.verify.agreement import MIN_POSITIONS, Measure, compare_sequences, same_token_ids
@@ -85,9 +85,9 @@ def is_logprobs_file(against: str) -> bool:
 
 
 def _load_config(model: str) -> Any:
-    if (model_type := str(Source(model).config.get("model_type"))) not in ARCHITECTURES:
+    if not is_our_model_type(model_type := Source(model).config.get("model_type")):
         raise CheckpointError(
-            f"{model} has model_type {model_type!r}; verify takes {', '.join(ARCHITECTURES)}. "
+            f"{model} has model_type {model_type!r}, which is not an mHC checkpoint's. "
             "`vllm-mhc convert` makes such a checkpoint"
         )
     config = AutoConfig.from_pretrained(model, trust_remote_code=False)

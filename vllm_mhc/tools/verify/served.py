@@ -56,7 +56,7 @@ def _run_in_child(model: str, job: Job, engine_args: Mapping[str, Any]) -> Serve
 
 
 def _score(model: str, job: Job, engine_args: Mapping[str, Any]) -> Served:
-    from vllm import LLM, SamplingParams
+    from vllm import LLM, SamplingParams, TokensPrompt
 
     max_tokens = max(job.new_tokens, 1)
     sizes = {"max_model_len": max(map(len, job.prompts)) + max_tokens, "max_num_seqs": 8}
@@ -70,7 +70,7 @@ def _score(model: str, job: Job, engine_args: Mapping[str, Any]) -> Served:
             logprobs=TOP_K,
             prompt_logprobs=TOP_K,
         )
-        requests = llm.generate([{"prompt_token_ids": prompt} for prompt in job.prompts], greedy)
+        requests: list[Any] = llm.generate([TokensPrompt(prompt_token_ids=prompt) for prompt in job.prompts], greedy)
         dtype = str(llm.model_config.dtype).removeprefix("torch.")
         text_ids = [llm.get_tokenizer().encode(text) for text in job.texts]
         served = Served(llm.collective_rpc(_backend_name)[0], dtype, text_ids, [], [])

@@ -16,5 +16,5 @@ class Xing4_0Tokenizer(SentencePieceBackend):
         super().__init__(vocab_file=vocab_file, **{"special_tokens_pattern": pattern, **kwargs})
 
     def convert_tokens_to_string(self, tokens: list[str]) -> str:
-        runs = groupby(tokens, key=self._added_tokens_encoder.__contains__)
+        runs = groupby(tokens, key=self.added_tokens_encoder.__contains__)
         return "".join("".join(run) if added else self.sp_model.decode(list(run)) for added, run in runs)

@@ -1,0 +1,58 @@
+"""No way of loading one of our checkpoints gives a model without mHC."""
+
+import subprocess
+import sys
+
+import pytest
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, LlamaModel
+
+import vllm_mhc.hf  # noqa: F401
+from tests.support.any_model import tiny_config
+from vllm_mhc.errors import CheckpointError
+from vllm_mhc.tools.convert import convert
+
+load = AutoModelForCausalLM.from_pretrained
+
+
+def test_without_the_import_neither_a_converted_nor_a_saved_folder_loads(llama, tmp_path):
+    convert(llama.plain_folder, tmp_path / "converted")
+    load(llama.folder).save_pretrained(tmp_path / "saved")
+    script = """
+import sys, pytest, transformers
+sys.modules["vllm"] = None
+for folder in sys.argv[1:]:
+    with pytest.raises(ValueError, match="mhc_llama"):
+        transformers.AutoModelForCausalLM.from_pretrained(folder)
+    for name in ("LlamaForCausalLM", "LlamaModel", "LlamaForSequenceClassification"):
+        with pytest.raises(ValueError, match="import vllm_mhc.hf"):
+            getattr(transformers, name).from_pretrained(folder)
+import vllm_mhc.hf
+print(*(type(transformers.AutoModelForCausalLM.from_pretrained(folder)).__name__ for folder in sys.argv[1:]))
+"""
+    command = [sys.executable, "-c", script, tmp_path / "converted", tmp_path / "saved"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.stdout.split() == ["MhcLlamaForCausalLM"] * 2, result.stderr
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        LlamaForCausalLM.from_pretrained,
+        LlamaModel.from_pretrained,
+        lambda folder: LlamaForCausalLM(AutoConfig.from_pretrained(folder)),
+        lambda folder: LlamaForCausalLM.from_pretrained(folder, config=AutoConfig.from_pretrained(folder)),
+        lambda folder: AutoModelForCausalLM.from_config(LlamaConfig.from_pretrained(folder)),
+        lambda folder: AutoModelForCausalLM.from_config(tiny_config("llama", hc_mult=4)),
+    ],
+)
+def test_with_the_import_a_plain_class_refuses_even_a_folder_of_the_first_release(llama, build):
+    with pytest.raises(CheckpointError, match=r"would ignore.*model_type is mhc_llama"):
+        build(llama.folder)
+
+
+def test_models_that_are_not_ours_keep_their_own_hc_mult():
+    class Theirs(LlamaForCausalLM):
+        pass
+
+    assert Theirs(tiny_config("llama", hc_mult=4)).config.hc_mult == 4
+    assert AutoModelForCausalLM.from_config(tiny_config("deepseek_v4", index_head_dim=16)).config.hc_mult == 4

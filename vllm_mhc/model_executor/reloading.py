@@ -1,0 +1,179 @@
+"""Checks a reload before vLLM changes any weight, so that the old model serves on if it is refused.
+
+vLLM tells a model of a reload only once it has begun to rebuild the layers, so two of its functions are wrapped.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from vllm.transformers_utils.config import get_config
+from vllm.transformers_utils.repo_utils import file_or_path_exists
+
+from vllm_mhc.configs.layout import check_mhc_tensor, is_mhc_key, is_mhc_tensor
+from vllm_mhc.errors import CheckpointError
+from vllm_mhc.model_executor.wrapping import Original, wrap
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
+    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
+    from vllm_mhc.model_executor.loading import CheckedWeights
+
+_HAS_RELOAD_STEPS = find_spec("vllm.model_executor.model_loader.reload.lifecycle") is not None  # not vLLM 0.30
+# Training code rewrites these, and none changes what the model computes.
+_BOOKKEEPING = ("_name_or_path", "_token_id", "_version", "dtype", "use_cache", "dropout", "pdrop", "router_logits")
+_LOCATION = ("model", "model_weights", "revision")
+
+
+class Folder:
+    """The checkpoint that is being served."""
+
+    def __init__(self, model_config: ModelConfig) -> None:
+        self._model_config = model_config
+        self._settings = self._read_settings(model_config.hf_config_path or model_config.model)
+        self.is_being_reloaded = False
+        self.keep_location()
+
+    def keep_location(self) -> None:
+        self._location = {name: getattr(self._model_config, name) for name in _LOCATION}
+
+    def restore_location(self) -> None:
+        for name, value in self._location.items():
+            setattr(self._model_config, name, value)
+
+    def stored_setting(self, key: str, default: Any) -> Any:
+        """As config.json has it. vLLM changes some keys of the config in memory."""
+        return self._settings.get(key, default)
+
+    def _read_settings(self, path: str) -> dict[str, Any]:
+        """What config.json says of the model's function. A trainer may save weights without one."""
+        model = self._model_config
+        if "://" in path or not file_or_path_exists(path, "config.json", model.revision):
+            return {}
+        config = get_config(path, model.trust_remote_code, model.revision, model.code_revision, "hf")
+        keys = config.to_dict()
+        if hasattr(config, "mhc_layout"):
+            unread = config.backbone.unread(keys)
+            keys = {key: value for key, value in keys.items() if key not in unread and not is_mhc_key(key)}
+            keys |= {"hc_mult": config.hc_mult, **config.mhc_layout().options()}
+        overridden = model.hf_overrides if isinstance(model.hf_overrides, dict) else {}
+        return {key: value for key, value in keys.items() if not key.endswith(_BOOKKEEPING) and key not in overridden}
+
+    def require_same_model(self) -> None:
+        """A reload replaces weights only, so the new folder's config must describe the model that was built."""
+        path = self._model_config.model
+        new, old = self._read_settings(path), self._settings
+        changed = [key for key in {"model_type": 0, **old, **new} if new and old and new.get(key) != old.get(key)]
+        if changed:
+            key = changed[0]
+            raise CheckpointError(
+                f"{path} has {key}={new.get(key)!r}, but the model being served has {old.get(key)!r}. "
+                "A reload replaces only weights; restart the engine to serve another model"
+            )
+
+    def name_damaged_shard(self) -> None:
+        """safetensors says what is wrong with a file, but not which file."""
+        model, revision = self._model_config.model, self._model_config.revision
+        folder = model if Path(model).is_dir() else snapshot_download(model, revision=revision, local_files_only=True)
+        for shard in sorted(Path(folder).glob("*.safetensors")):
+            try:
+                safe_open(shard, "pt")
+            except SafetensorError as error:
+                raise CheckpointError(f"{shard} is truncated or damaged: {error}") from error
+
+
+def install() -> None:
+    if _HAS_RELOAD_STEPS:
+        from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+        from vllm.model_executor.model_loader.reload import inplace
+
+        wrap(BaseModelLoader, "reload_model", _reload_folder)
+        wrap(inplace, "reload_weights_from_iterator", _reload_tensors)
+
+
+def is_reloading() -> bool:
+    """Whether vLLM has taken the layers apart, to rebuild each as its tensors arrive."""
+    if not _HAS_RELOAD_STEPS:
+        return False
+    from vllm.model_executor.model_loader.reload.lifecycle import weight_update_active
+
+    return weight_update_active()
+
+
+def put_layers_back(model: CheckedWeights, model_config: ModelConfig) -> None:
+    """vLLM leaves them apart after an error."""
+    from vllm.model_executor.model_loader.reload.lifecycle import finish_reload
+
+    finish_reload(model, model_config, model.load_device)
+
+
+def _reload_folder(
+    original: Original,
+    loader: BaseModelLoader,
+    vllm_config: VllmConfig,
+    model_config: ModelConfig,
+    model: CheckedWeights,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if not hasattr(model, "check_weights"):
+        return original(loader, vllm_config, model_config, model, *args, **kwargs)
+    try:
+        model.folder.require_same_model()
+        model.check_weights(loader.get_all_weights(model_config, model), is_whole=True)
+        model.folder.is_being_reloaded = True
+        result = original(loader, vllm_config, model_config, model, *args, **kwargs)
+    except Exception as error:
+        try:
+            if isinstance(error, SafetensorError):
+                model.folder.name_damaged_shard()
+            raise
+        finally:
+            model.folder.restore_location()  # vLLM has already pointed its config at the new folder
+    finally:
+        model.folder.is_being_reloaded = False
+    model.folder.keep_location()
+    model.ledger.commit(is_whole=True)
+    return result
+
+
+def _reload_tensors(
+    original: Original,
+    vllm_config: VllmConfig,
+    model: CheckedWeights,
+    weights_iterator: Iterable[tuple[str, Tensor]],
+    is_checkpoint_format: bool,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if not hasattr(model, "check_weights"):
+        return original(vllm_config, model, weights_iterator, is_checkpoint_format, *args, **kwargs)
+    if not is_checkpoint_format:
+        weights_iterator = _as_kernels_hold_them(model, weights_iterator)
+    elif isinstance(weights_iterator, Sequence):
+        audit = model.new_audit()
+        model.require_whole_modules(audit, filter(None, [audit.check(*named) for named in weights_iterator]))
+    with model.ledger.guard():
+        return original(vllm_config, model, weights_iterator, is_checkpoint_format, *args, **kwargs)
+
+
+def _as_kernels_hold_them(model: CheckedWeights, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """vLLM copies these straight into the parameters, casting and broadcasting as it goes."""
+
+    def check(name: str, tensor: Tensor) -> None:
+        if is_mhc_tensor(name):
+            check_mhc_tensor(name, tensor, model.get_parameter(name).shape)
+
+    for name, tensor in weights if isinstance(weights, Sequence) else ():
+        check(name, tensor)
+    for name, tensor in weights:
+        check(name, tensor)
+        model.ledger.note(name)
+        yield name, tensor
