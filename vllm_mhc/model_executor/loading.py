@@ -8,7 +8,7 @@ from typing import Any, Protocol, cast
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from vllm.config import VllmConfig
+from vllm.config import ParallelConfig, VllmConfig
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 from vllm.model_executor.models.utils import is_pp_missing_parameter
 
@@ -30,6 +30,14 @@ class Audit(Protocol):
 
     def lacking(self) -> list[str]:
         """What a whole checkpoint would have besides."""
+
+
+def require_whole(audit: Audit, parallel_config: ParallelConfig) -> None:
+    lacking = audit.lacking()
+    if getattr(parallel_config, "enable_ep_weight_filter", False):  # a rank reads only its own experts
+        lacking = [place for place in lacking if ".experts." not in place]
+    if lacking:
+        raise missing_tensors(lacking)
 
 
 class _MhcAudit:
@@ -99,7 +107,7 @@ class CheckedWeights(nn.Module):
         for name, tensor in weights:
             audit.check(name, tensor)
         if is_whole:
-            self._require_whole(audit)
+            require_whole(audit, self._parallel_config)
         return audit
 
     def load_weights(self, weights: NamedTensors) -> set[str]:
@@ -142,17 +150,10 @@ class CheckedWeights(nn.Module):
 
         loaded |= super().load_weights(backbone_weights())  # type: ignore[misc]
         if not self._is_loaded or self.folder.is_being_reloaded:
-            self._require_whole(audit)
+            require_whole(audit, self._parallel_config)
             if self._model_config.quantization is None:
                 self._require_all_used(loaded, biases)
         return loaded
-
-    def _require_whole(self, audit: Audit) -> None:
-        lacking = audit.lacking()
-        if getattr(self._parallel_config, "enable_ep_weight_filter", False):  # a rank reads only its own experts
-            lacking = [place for place in lacking if ".experts." not in place]
-        if lacking:
-            raise missing_tensors(lacking)
 
     def _require_all_used(self, loaded: set[str], biases: list[str]) -> None:
         """vLLM's own check exempts linear layers and experts, and it skips a bias that it has no place for."""

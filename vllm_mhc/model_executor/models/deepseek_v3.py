@@ -1,6 +1,6 @@
 """DeepSeek-V3 and Xing4.0. They stay native for MLA, whose Ascend kernels vllm-ascend gives to this attention alone."""
 
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.model_executor.layers.layernorm import RMSNorm
@@ -12,12 +12,16 @@ from vllm_mhc.model_executor.trained_weights import TrainedWeights
 _LATENT_NORM_EPS = 1e-6  # transformers' value, whatever rms_norm_eps is
 
 
+def set_latent_norm_eps(attention: nn.Module) -> None:
+    for norm in attention.children():
+        if isinstance(norm, RMSNorm):
+            norm.variance_epsilon = _LATENT_NORM_EPS
+
+
 class MhcDeepseekV3DecoderLayer(MhcDecoderLayer, deepseek_v2.DeepseekV2DecoderLayer):
     def __init__(self, vllm_config: VllmConfig, prefix: str) -> None:
         super().__init__(vllm_config, prefix)
-        for norm in self.self_attn.children():
-            if isinstance(norm, RMSNorm):
-                norm.variance_epsilon = _LATENT_NORM_EPS
+        set_latent_norm_eps(self.self_attn)
 
     def attend(self, positions: Tensor, h_in: Tensor) -> Tensor:
         h_out = self.self_attn(positions, h_in, None)
