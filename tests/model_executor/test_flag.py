@@ -170,11 +170,15 @@ def test_installing_imports_neither_torch_nor_vllm():
 def test_our_wrappers_pass_on_arguments_that_vllm_may_add(monkeypatch):
     def echo(*args, **kwargs):
         return SimpleNamespace(
-            given=kwargs, hf_config=AutoConfig.for_model("llama"), add_argument_group=lambda *_: ArgumentParser()
+            given=kwargs,
+            method=None,
+            hf_config=AutoConfig.for_model("llama"),
+            add_argument_group=lambda *_: ArgumentParser(),
         )
 
     class EngineArgs:
         add_cli_args, from_cli_args, create_model_config = staticmethod(echo), classmethod(echo), echo
+        create_speculative_config = echo
 
     class ModelConfig:
         hf_config, get_model_arch_config = AutoConfig.for_model("llama"), echo
@@ -187,6 +191,7 @@ def test_our_wrappers_pass_on_arguments_that_vllm_may_add(monkeypatch):
         monkeypatch.setitem(sys.modules, name, stand_in)
     opt_in.install()
     methods = [EngineArgs.add_cli_args, EngineArgs.from_cli_args, EngineArgs().create_model_config]
+    methods.append(EngineArgs().create_speculative_config)
     for method in (*methods, ModelConfig().get_model_arch_config, WorkerWrapperBase().init_device):
         assert method.__wrapped__ is echo
         assert method("another", newer=1).given == {"newer": 1}

@@ -1,3 +1,4 @@
+import importlib
 import subprocess
 import sys
 
@@ -6,6 +7,7 @@ import pytest
 import tests.support.engine  # noqa: F401  (it chooses the platform)
 from vllm_mhc.model_executor import plugin
 from vllm_mhc.model_executor.architectures import MODEL_CLASSES
+from vllm_mhc.model_executor.on_import import on_import
 
 
 def test_registering_imports_next_to_nothing():
@@ -23,6 +25,32 @@ print("imported:", *set(sys.modules) - before)
     assert "vllm_mhc.model_executor.plugin" in imported
     assert not [name for name in imported if name.startswith(("numba", "triton", "torch", "transformers"))]
     assert not [name for name in imported if name.startswith(("vllm_mhc.kernels", "vllm_mhc.ops"))]
+    assert not [name for name in imported if name.startswith(("vllm.parser", "vllm.tool_parsers", "xgrammar"))]
+
+
+def test_parts_of_vllm_that_are_imported_after_its_plugins_get_the_flag_and_the_parsers():
+    code = """
+import sys
+from vllm.plugins import load_general_plugins
+
+load_general_plugins()
+assert not {"vllm.engine.arg_utils", "vllm.tool_parsers"} & set(sys.modules)
+from vllm.engine.arg_utils import EngineArgs
+from vllm.tool_parsers import ToolParserManager
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+assert EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(["--plugin", "mhc"]).plugin == "mhc"
+assert "xing4_0" in ToolParserManager.list_registered()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_late_hook_that_fails_does_not_fail_the_import(tmp_path, monkeypatch, mhc_log):
+    (tmp_path / "module_that_moved.py").write_text("value = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    on_import("module_that_moved", lambda module: module.gone)
+    assert importlib.import_module("module_that_moved").value == 1
+    assert "could not hook into module_that_moved" in mhc_log.text
 
 
 def test_vllm_knows_our_architectures_and_variables(monkeypatch):

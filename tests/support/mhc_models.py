@@ -8,6 +8,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+import sentencepiece
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -15,6 +16,7 @@ from tests.support.oracle import load_oracle
 from tests.support.tiny_models import FAMILIES, save_tiny_model
 
 MHC_FAMILIES = (*FAMILIES, "xing4_0")
+XING_MARKERS = ["<_start>", "<_end>", "<_user>", "<_bot>", "<think>", "</think>", "<tool_call>", "</tool_call>"]
 
 
 @dataclass
@@ -80,6 +82,33 @@ def _publish_as_xing(folder, tensors, layers):
         mhc_h_res_clamp_max=30,
         num_nextn_predict_layers=1,
     )
+
+
+def save_xing_tokenizer(folder):
+    """A small SentencePiece model with Xing4.0's markers, in place of any tokenizer that the folder has."""
+    (folder / "tokenizer.json").unlink(missing_ok=True)
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["the quick brown fox jumps over the lazy dog"] * 20),
+        model_prefix=folder / "tokenizer",
+        model_type="bpe",
+        vocab_size=320,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        control_symbols=XING_MARKERS,
+        user_defined_symbols=list("0123456789\n\t"),
+        minloglevel=2,
+    )
+    config = {
+        "tokenizer_class": "Xing4_0Tokenizer",
+        "auto_map": {"AutoTokenizer": ["remote.Xing4_0Tokenizer", None]},
+        "add_bos_token": False,
+        "add_eos_token": False,
+        "bos_token": "<_start>",
+        "eos_token": "<_end>",
+        "additional_special_tokens": XING_MARKERS,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
 def save_mhc_model(family, root, streams=4, exit="head", seed=0, **config_overrides):

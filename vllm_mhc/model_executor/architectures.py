@@ -13,6 +13,8 @@ NATIVE = {
 }
 # All others run on its Transformers backend.
 DENSE, MOE = "MhcTransformersForCausalLM", "MhcTransformersMoEForCausalLM"
+# The multi-token prediction block of DeepSeek-V3 and Xing4.0: our class, and the one of vLLM's that it extends.
+DRAFT, VLLM_DRAFT = "MhcDeepseekV3MTP", "DeepSeekMTPModel"
 
 MODEL_CLASSES = {
     NATIVE["llama"]: "llama:MhcLlamaForCausalLM",
@@ -21,6 +23,7 @@ MODEL_CLASSES = {
     NATIVE["qwen3"]: "qwen3:MhcQwen3ForCausalLM",
     NATIVE["qwen3_moe"]: "qwen3_moe:MhcQwen3MoeForCausalLM",
     NATIVE["deepseek_v3"]: "deepseek_v3:MhcDeepseekV3ForCausalLM",
+    DRAFT: "deepseek_v3_mtp:MhcDeepseekV3MTP",
     DENSE: "any_backbone:TransformersForCausalLM",
     MOE: "any_backbone:TransformersMoEForCausalLM",
 }

@@ -6,22 +6,23 @@ config, set through `hf_overrides`: that reaches every API server, engine and wo
 
 from __future__ import annotations
 
-import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from functools import partial
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from vllm_mhc.configs.layout import VERSION_KEY
 from vllm_mhc.configs.model_types import XING_MODEL_TYPE, is_our_model_type
 from vllm_mhc.errors import CheckpointError
 from vllm_mhc.model_executor.architectures import is_xing_taken
+from vllm_mhc.model_executor.on_import import on_import
 from vllm_mhc.model_executor.released.families import find_family
 from vllm_mhc.model_executor.wrapping import Original, wrap
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
-    from vllm.config import ModelConfig
+    from vllm.config import ModelConfig, SpeculativeConfig
     from vllm.engine.arg_utils import EngineArgs
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
@@ -31,21 +32,22 @@ _enabled = False
 
 
 def install() -> None:
-    """Hook the parts of vLLM that this process has imported. For other models the hooks only pass calls on."""
-    if arg_utils := sys.modules.get("vllm.engine.arg_utils"):
-        wrap(arg_utils.EngineArgs, "add_cli_args", _add_cli_args)
-        wrap(arg_utils.EngineArgs, "from_cli_args", _from_cli_args)
-        wrap(arg_utils.EngineArgs, "create_model_config", _create_model_config)
-    if config := sys.modules.get("vllm.config.model"):
-        wrap(config.ModelConfig, "get_model_arch_config", _get_model_arch_config)
-    if worker_base := sys.modules.get("vllm.v1.worker.worker_base"):
-        wrap(worker_base.WorkerWrapperBase, "init_device", _init_device)
+    """Hook each part of vLLM once this process imports it. For other models the hooks only pass calls on."""
+    on_import("vllm.engine.arg_utils", _hook_engine_args)
+    on_import("vllm.config.model", lambda m: wrap(m.ModelConfig, "get_model_arch_config", _get_model_arch_config))
+    on_import("vllm.v1.worker.worker_base", lambda m: wrap(m.WorkerWrapperBase, "init_device", _init_device))
+
+
+def _hook_engine_args(arg_utils: ModuleType) -> None:
+    wrap(arg_utils.EngineArgs, "add_cli_args", _add_cli_args)
+    wrap(arg_utils.EngineArgs, "from_cli_args", _from_cli_args)
+    wrap(arg_utils.EngineArgs, "create_model_config", _create_model_config)
+    wrap(arg_utils.EngineArgs, "create_speculative_config", _create_speculative_config)
 
 
 def enable() -> None:
     """The offline twin of `--plugin mhc`, for every `LLM` that this process creates from now on."""
     global _enabled
-    import vllm.engine.arg_utils
     import vllm.envs
 
     if vllm.envs.VLLM_PLUGINS is not None and "mhc" not in vllm.envs.VLLM_PLUGINS:
@@ -91,12 +93,16 @@ def _create_model_config(original: Original, engine_args: EngineArgs, *args: Any
         from vllm_mhc.model_executor.support import require_supported
 
         require_supported(model_config)  # in the user's own process, before any worker starts
-    elif is_opted_in(model_config):
-        # A worker in this process, or forked from it, does not load plugins again.
-        import vllm.v1.worker.worker_base  # noqa: F401
-
-        install()
     return model_config
+
+
+def _create_speculative_config(original: Original, *args: Any, **kwargs: Any) -> SpeculativeConfig | None:
+    speculative = original(*args, **kwargs)
+    if speculative is not None and speculative.method == "mtp" and _has_our_config(speculative.target_model_config):
+        from vllm_mhc.model_executor.drafting import route_draft
+
+        route_draft(speculative)
+    return speculative
 
 
 def _get_model_arch_config(original: Original, model_config: ModelConfig, *args: Any, **kwargs: Any) -> Any:

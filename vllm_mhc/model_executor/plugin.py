@@ -12,6 +12,7 @@ from vllm_mhc.cpu_host import explain_missing_platform
 from vllm_mhc.log import logger
 from vllm_mhc.model_executor import opt_in
 from vllm_mhc.model_executor.architectures import MODEL_CLASSES, is_xing_taken
+from vllm_mhc.model_executor.xing import register_parsers
 from vllm_mhc.versions import VLLM_RELEASES, release_of
 
 
@@ -39,6 +40,7 @@ def _register_all() -> None:
         ModelRegistry.register_model(architecture, f"{__package__}.models.{model_class}")
     resolve_on_demand(_find_config_class)
     opt_in.install()
+    register_parsers()
     explain_missing_platform()
 
 
