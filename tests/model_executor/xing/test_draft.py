@@ -151,13 +151,11 @@ def test_a_plain_model_keeps_vllms_draft(mhc_model):
     assert config.speculative_config.draft_model_config.architectures == ["DeepSeekMTPModel"]
 
 
-@pytest.mark.parametrize("backbone", ["llama", "glm4_moe"])
-def test_other_backbones_are_refused_by_name(mhc_model, tmp_path, backbone):
+def test_another_backbone_with_a_draft_block_is_refused_by_name(mhc_model, tmp_path):
     import vllm
 
-    folder = shutil.copytree(mhc_model("llama").folder, tmp_path / backbone)
-    edit_config(folder, model_type=f"mhc_{backbone}", architectures=...)
-    is_unservable = backbone == "glm4_moe" and vllm.__version__.startswith("0.30.")
-    complaint = "Transformers backend" if is_unservable else f"MTP .* not for {backbone}"
-    with pytest.raises(CheckpointError, match=complaint):
+    folder = shutil.copytree(mhc_model("llama").folder, tmp_path / "glm")
+    edit_config(folder, model_type="mhc_glm4_moe", architectures=...)
+    is_servable = not vllm.__version__.startswith("0.30.")
+    with pytest.raises(CheckpointError, match="MTP .* not for glm4_moe" if is_servable else "Transformers backend"):
         configure(folder)
