@@ -23,7 +23,7 @@ test-slow: venv
 
 test-versions: .venv-0.36/.built .venv-0.30/.built
 	.venv-0.36/bin/pytest -m "not slow" tests/model_executor tests/cpu_host
-	PYTHONPATH=.venv-0.30 .venv/bin/pytest tests/model_executor/old_vllm
+	PYTHONPATH=.venv-0.30 .venv/bin/pytest tests/model_executor/old_vllm tests/model_executor/xing -m "not slow"
 
 test-ascend: .venv-ascend/.built .venv-triton-ascend/.built
 	.venv-ascend/bin/pytest tests/ascend
