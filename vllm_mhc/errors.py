@@ -27,5 +27,9 @@ class BackendWrong(BackendError):
     is_failure = True
 
 
+class DeviceFault(BackendCrashed):
+    """It left the device unusable, so nothing else can be tried in this process."""
+
+
 class CheckpointError(ValueError):
     """A checkpoint's config or tensors are not what the format calls for."""

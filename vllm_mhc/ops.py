@@ -187,11 +187,19 @@ def mhc_head(
 
 
 def warm_up(
-    streams: int, hidden: int, dtype: torch.dtype, device: torch.device | str, spec: MhcSpec | None = None
+    streams: int,
+    hidden: int,
+    dtype: torch.dtype,
+    device: torch.device | str,
+    spec: MhcSpec | None = None,
+    *,
+    graphs: bool = False,
 ) -> str:
     """Choose, compile and check the backend now instead of on the first call, and return its name.
 
+    With `graphs`, the backend must also be right in a captured graph, on a device that has them.
     Fake and meta tensors reach no backend, so for them this does nothing and returns "meta".
     """
     validation.check_sizes(streams, hidden, dtype)
-    return torch.ops.vllm_mhc.warm_up(torch.empty(0, dtype=dtype, device=device), streams, hidden, _resolve(spec).key)
+    like = torch.empty(0, dtype=dtype, device=device)
+    return torch.ops.vllm_mhc.warm_up(like, streams, hidden, _resolve(spec).key, graphs)

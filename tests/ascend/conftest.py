@@ -8,10 +8,11 @@ from unittest import mock
 import pytest
 import torch
 
+from tests.ascend.triton_stand_in import triton_stand_in
 from tests.ascend.vendor_stand_ins import cann_stand_in, cpu_bodies
 from vllm_mhc import envs
-from vllm_mhc.kernels import selection
-from vllm_mhc.kernels.ascend import limits
+from vllm_mhc.kernels import selection, trial
+from vllm_mhc.kernels.ascend import limits, own_kernels, releases
 
 
 def pytest_ignore_collect(collection_path):
@@ -31,9 +32,9 @@ def _fresh_choice():
 
 @pytest.fixture(scope="session")
 def vendor_ops(tmp_path_factory):
-    """The real mHC and RMSNorm ops of torch_npu and vllm-ascend take CPU tensors."""
+    """The real mHC and RMSNorm ops of torch_npu and vllm-ascend take CPU tensors, and so do our Triton kernels."""
     # vllm-ascend writes logs and settings to the home folder.
-    with mock.patch.dict(os.environ, HOME=str(tmp_path_factory.mktemp("home"))), cpu_bodies():
+    with mock.patch.dict(os.environ, HOME=str(tmp_path_factory.mktemp("home"))), cpu_bodies(), triton_stand_in():
         yield
 
 
@@ -48,10 +49,18 @@ def npu_worker(vendor_ops, tmp_path_factory):
 
 @pytest.fixture
 def as_npu(vendor_ops, monkeypatch):
-    """`as_npu(chip, cann)` makes selection treat the CPU as that chip, with that release of CANN's ops or none."""
+    """`as_npu(chip, cann)` makes selection treat the CPU as that chip, with that release of CANN's ops or none.
+
+    The other arguments are the versions of vllm-ascend, triton-ascend and CANN. Our kernels pass their trial.
+    """
     with ExitStack() as stack:
 
-        def pretend(chip="A2", cann=None):
+        def pretend(chip="A2", cann=None, release="0.35.0", triton="3.6.0", toolkit="9.1.0"):
+            versions = {"vllm-ascend": release, "triton-ascend": triton, "CANN": toolkit}
+            monkeypatch.setattr(releases, "installed", versions.get)
+            monkeypatch.setattr(own_kernels, "DEVICE_TYPE", "cpu")
+            monkeypatch.setattr(torch.cpu, "get_device_name", lambda _device: chip, raising=False)
+            monkeypatch.setattr(trial, "run", lambda *_: None)
             monkeypatch.delenv(envs.BACKEND, raising=False)
             monkeypatch.setitem(selection.PREFERENCE, "cpu", selection.PREFERENCE["npu"])
             monkeypatch.setattr(limits, "chip_of", lambda _device: chip)

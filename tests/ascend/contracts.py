@@ -11,15 +11,13 @@ class VendorContract(Contract):
     dtypes = (torch.bfloat16, torch.float16)
     stream_counts = (4,)
     alignment = 128
-    any_iterations = True
-    lacks = ("sinkhorn_start", "pre_eps", "res_clamp")
+    lacks = ()
 
     def covers(self, problem):
         return (
             problem.dtype in self.dtypes
             and problem.streams in self.stream_counts
             and problem.hidden % self.alignment == 0
-            and (self.any_iterations or problem.spec.num_iters == 20)
             and not set(problem.spec.changes()) & set(self.lacks)
             and not problem.batch_invariant
         )
@@ -37,16 +35,16 @@ class VendorContract(Contract):
 
 class CannContract(VendorContract):
     backend = "cann"
-    any_iterations = False
 
 
 class VllmAscendContract(VendorContract):
     backend = "vllm-ascend"
     dtypes = (torch.bfloat16,)
+    lacks = ("sinkhorn_start", "pre_eps", "res_clamp")
 
 
 class TorchNpuContract(VendorContract):
     backend = "torch-npu"
     stream_counts = (4, 6, 8)
     alignment = 16
-    lacks = ("sinkhorn_start", "delayed_pre")
+    lacks = ("delayed_pre",)

@@ -12,7 +12,7 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from vllm_mhc.tools import devices
+from vllm_mhc.kernels.graphs import GRAPH_CLASSES
 
 # These ops are host code that launches kernels, so the recorder follows them inside.
 HOST_NAMESPACES = ("vllm_mhc", "vllm")
@@ -59,7 +59,7 @@ class RecordedGraph:
 
     @property
     def launches(self):
-        return [op.name() for op, *_ in self.tape]
+        return [op.name() for op, *_ in self.tape if op is not torch.ops.aten.new_empty.default]
 
     @torch.inference_mode()
     def replay(self):
@@ -85,6 +85,6 @@ def capture(graph, pool=None):
 
 def give_the_cpu_graphs(monkeypatch):
     """Lets code that captures on any device, such as the doctor's, do so on the CPU."""
-    monkeypatch.setitem(devices.GRAPH_CLASSES, "cpu", "RecordedGraph")
+    monkeypatch.setitem(GRAPH_CLASSES, "cpu", "RecordedGraph")
     monkeypatch.setattr(torch.cpu, "RecordedGraph", RecordedGraph, raising=False)
     monkeypatch.setattr(torch.cpu, "graph", capture, raising=False)

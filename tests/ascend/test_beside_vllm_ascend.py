@@ -69,7 +69,8 @@ def assert_agrees(config, model, oracle):
 
 
 @pytest.mark.parametrize(
-    ("family", "streams", "backend"), [("mistral", 4, "cann"), ("qwen2", 4, "cann"), ("qwen3", 2, "reference")]
+    ("family", "streams", "backend"),
+    [("mistral", 4, "vllm-ascend"), ("qwen2", 4, "vllm-ascend"), ("qwen3", 2, "triton")],
 )
 def test_the_backend_is_chosen_while_the_model_loads(npu_worker, as_npu, tmp_path, family, streams, backend):
     as_npu("A2", "older")
@@ -109,7 +110,7 @@ def test_the_doctor_examines_every_vendor(as_npu, monkeypatch, capfd):
     give_the_cpu_graphs(monkeypatch)
     assert main(["doctor", "--json", "--hidden", "128"]) == 0
     report = json.loads(capfd.readouterr().out)
-    assert report["selected"] == "cann"
+    assert report["selected"] == "vllm-ascend"
     assert report["backends"]["vllm-ascend"]["status"] == "ok"
     assert report["backends"]["torch-npu"] == {"status": "unavailable", "detail": "chip = A2, but its ops need 950"}
     assert {check["status"] for check in report["checks"].values()} == {"ok"}

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from urllib.request import Request, urlopen
 
@@ -10,9 +11,11 @@ import pytest
 import torch
 
 from tests.ascend import contracts
+from tests.kernels.contract import Contract
 from tests.support.mhc_models import save_mhc_model
 from tests.support.oracle import logprobs
 from vllm_mhc.errors import BackendMissing, BackendRefused
+from vllm_mhc.kernels.ascend.limits import chip_of, limits_for
 from vllm_mhc.kernels.selection import checked_backend
 from vllm_mhc.tools.devices import find_device
 from vllm_mhc.tools.doctor.checks import graph_replay
@@ -41,15 +44,25 @@ class TestCann(OnNpu, contracts.CannContract):
     @property
     def lacks(self):
         is_newer = "pre_mix" in str(torch.ops.cann_ops_transformer.mhc_pre_sinkhorn.default._schema)
-        return super().lacks + (() if is_newer else ("delayed_pre",))
+        return () if is_newer else ("delayed_pre",)
 
 
 class TestVllmAscend(OnNpu, contracts.VllmAscendContract):
-    pass
+    hidden = 4096  # which every release takes
+
+    def covers(self, problem):
+        """Its widths differ by release and chip."""
+        backend = checked_backend(self.backend, self.problem())
+        widths = limits_for(self.backend, backend.release(), chip_of(problem.device), post_only=False).hidden
+        return problem.hidden in widths and super().covers(replace(problem, hidden=self.hidden))
 
 
 class TestTorchNpu(OnNpu, contracts.TorchNpuContract):
     pass
+
+
+class TestTriton(OnNpu, Contract):
+    backend = "triton"
 
 
 @pytest.fixture(scope="module")

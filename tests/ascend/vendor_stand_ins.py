@@ -26,6 +26,13 @@ def require_fp32(tensor, *shape):
     require(tensor.dtype == torch.float32 and tensor.shape == shape, f"{tensor.dtype} {tensor.shape}, not fp32 {shape}")
 
 
+def project(x, phi, norm_eps):
+    """hcBeforeNorm and invRms."""
+    flat = x.flatten(-2).float()
+    hf32 = (phi.view(torch.int32) >> 13 << 13).view(torch.float32)
+    return flat @ hf32.T, 1 / (flat.pow(2).mean(-1, keepdim=True) + norm_eps).sqrt()
+
+
 def gates(x, phi, alpha, bias, hc_eps, norm_eps, pre_mix=None):
     """h_in, h_post, the logits of h_res, and h_pre."""
     *lead, n, hidden = x.shape
@@ -35,9 +42,7 @@ def gates(x, phi, alpha, bias, hc_eps, norm_eps, pre_mix=None):
     require_fp32(bias, n * n + 2 * n)
     if pre_mix is not None:
         require_fp32(pre_mix, *lead, n)
-    flat = x.flatten(-2).float()
-    hf32 = (phi.view(torch.int32) >> 13 << 13).view(torch.float32)
-    mixes = flat @ hf32.T / (flat.pow(2).mean(-1, keepdim=True) + norm_eps).sqrt()
+    mixes = torch.mul(*project(x, phi, norm_eps))
     sizes = [n, n, n * n]
     pre, post, res = (a * m + b for a, m, b in zip(alpha, mixes.split(sizes, -1), bias.split(sizes), strict=True))
     h_pre = pre.sigmoid() + hc_eps
@@ -137,12 +142,15 @@ def cann_stand_in(release, chip="A2"):
     def pre(x, phi, alpha, bias, hc_mult, iterations, hc_eps, norm_eps, out_flag, pre_mix=None):
         *lead, n, hidden = x.shape
         require(n == hc_mult == 4 and iterations == 20, "n or numIters")
-        require(not out_flag, "the training path")
         require(len(lead) == 2 or (len(lead) == 1 and (chip == "950" or not is_older)), "layout of x")
         require(hidden in (4096, 7168) if is_older and chip == "950" else hidden % 128 == 0, "D")
         require(x.numel() > 0 or not is_older, "empty x")
         h_in, h_post, logits, h_pre = gates(x, phi, alpha, bias, hc_eps, norm_eps, pre_mix)
         h_res = sinkhorn(logits, hc_eps, iterations).flatten(-2)
+        if out_flag:
+            require(hc_eps > 0, "hcEps")
+            steps = [torch.empty(2 * iterations, *lead, *shape) for shape in ((n,), (n, n))]
+            return h_in, h_post, h_res, h_pre, *project(x, phi, norm_eps), *steps
         return h_in, h_post, h_res, torch.empty(0) if pre_mix is None else h_pre, *(torch.empty(0) for _ in range(4))
 
     def checked_post(x, *update):

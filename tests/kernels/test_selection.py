@@ -1,8 +1,11 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 
+from tests.ascend.recorded_graph import give_the_cpu_graphs
 from vllm_mhc import envs, ops
-from vllm_mhc.errors import BackendCrashed, BackendMissing, BackendRefused, BackendWrong
+from vllm_mhc.errors import BackendCrashed, BackendMissing, BackendRefused, BackendWrong, DeviceFault
 from vllm_mhc.kernels import reference, selection
 from vllm_mhc.kernels.backend import ReferenceBackend
 
@@ -20,6 +23,20 @@ class DroppingTheGain(ReferenceBackend):
 class SwappingTheEps(ReferenceBackend):
     def pre(self, x, w, pre_mix):
         return reference.pre(x, w, ops.MhcSpec(hc_eps=self.spec.norm_eps, norm_eps=self.spec.hc_eps), pre_mix)
+
+
+class ClampingTheLogits(ReferenceBackend):
+    def pre(self, x, w, pre_mix):
+        return reference.pre(x, w, ops.MhcSpec(norm_eps=self.spec.norm_eps, res_clamp=(-30, 30)), pre_mix)
+
+
+class LosingTheLastRow(ReferenceBackend):
+    checks_large_batch = True
+
+    def head(self, x, w):
+        h_in = super().head(x, w)
+        h_in[2070:] = 0
+        return h_in
 
 
 class Refusing(ReferenceBackend):
@@ -41,6 +58,8 @@ FAULTS = {
     f"{__name__}:Transposing": (BackendWrong, "disagrees with the reference: post x_next"),
     f"{__name__}:DroppingTheGain": (BackendWrong, "disagrees with the reference: post_pre h_in"),
     f"{__name__}:SwappingTheEps": (BackendWrong, "disagrees with the reference: pre"),
+    f"{__name__}:ClampingTheLogits": (BackendWrong, "pre h_res at sharp logits"),
+    f"{__name__}:LosingTheLastRow": (BackendWrong, "head at T=2071"),
     f"{__name__}:Refusing": (BackendRefused, "D=64 is not for me"),
     f"{__name__}:Crashing": (BackendCrashed, "RuntimeError: illegal memory access"),
     f"{__name__}:RefusingTooLate": (BackendCrashed, "not this batch"),
@@ -50,8 +69,8 @@ FAULTS = {
 }
 
 
-def warm_up():
-    return ops.warm_up(4, 64, torch.bfloat16, "cpu", ops.MhcSpec(norm_eps=1e-5))
+def warm_up(**options):
+    return ops.warm_up(4, 64, torch.bfloat16, "cpu", ops.MhcSpec(norm_eps=1e-5), **options)
 
 
 @pytest.fixture(autouse=True)
@@ -123,3 +142,37 @@ def test_batch_invariance_rules_out_a_backend_that_does_not_claim_it(monkeypatch
     monkeypatch.setenv(envs.BATCH_INVARIANT, "1")
     assert warm_up() == "reference"
     assert "Skipping mHC backend cpu: VLLM_BATCH_INVARIANT is set" in mhc_log.text
+
+
+def test_kernels_that_escape_a_capture_are_refused_once_graphs_are_on(monkeypatch, mhc_log):
+    give_the_cpu_graphs(monkeypatch)
+    monkeypatch.setattr(torch.cpu, "graph", lambda _graph: nullcontext())
+    assert [warm_up(), warm_up(graphs=True), warm_up(), warm_up(graphs=True)] == ["cpu", *["reference"] * 3]
+    assert mhc_log.text.count("post x_next in a replayed graph") == 1
+
+
+def test_a_device_without_graphs_is_checked_once(mhc_log):
+    assert warm_up() == warm_up(graphs=True) == "cpu"
+    assert len(mhc_log.records) == 1
+
+
+def test_a_device_fault_stops_with_its_first_cause(monkeypatch):
+    def faulted(*_, **__):
+        raise RuntimeError("the queue is in its error state")
+
+    monkeypatch.setitem(selection.BACKENDS, "cpu", f"{__name__}:Crashing")
+    monkeypatch.setattr(torch, "ones", faulted)
+    with pytest.raises(DeviceFault, match="backend cpu left cpu unusable: RuntimeError: illegal memory access"):
+        warm_up()
+
+
+@pytest.mark.parametrize("forced", ["", "reference"])
+def test_the_reference_starts_on_a_chip_with_coarse_matmuls(monkeypatch, mhc_log, forced):
+    def coarse(a, b):
+        return torch.matmul(a.bfloat16(), b.bfloat16()).float() if a.dtype == torch.float32 else torch.matmul(a, b)
+
+    monkeypatch.setenv(envs.BACKEND, forced)
+    monkeypatch.setitem(selection.PREFERENCE, "cpu", ())
+    monkeypatch.setattr(torch.Tensor, "__matmul__", coarse)
+    assert warm_up() == "reference"
+    assert "less exact than usual on cpu, where torch's own result disagrees with the reference: pre" in mhc_log.text

@@ -22,6 +22,8 @@ class Problem:
     hidden: int
     spec: MhcSpec = field(default_factory=MhcSpec)
     batch_invariant: bool = False
+    graphs: bool = False  # the operators will be captured
+    post_only: bool = False  # another backend does the rest
 
     def __str__(self) -> str:
         options = "".join(f", {name}={value}" for name, value in self.spec.changes().items())
@@ -41,6 +43,8 @@ class Backend(ABC):
     tolerance: ClassVar[float] = 1e-3  # on the mixes, with unit-variance logits
     norm_roundings: ClassVar[int] = 1  # how often a normalised h_in is rounded to the streams' dtype
     takes_bsnd: ClassVar[bool] = False  # as it comes, which saves a view of every argument and result
+    checks_large_batch: ClassVar[bool] = False  # at start-up, for kernels that cut up a batch by its size
+    remark = ""  # follows its name in the log
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
@@ -52,7 +56,7 @@ class Backend(ABC):
         return False
 
     def check_tokens(self) -> tuple[int, ...]:
-        """Batch sizes that, between them, reach every code path."""
+        """Batch sizes that, with the large one, reach every code path."""
         return (1, 19)
 
     @abstractmethod
@@ -84,3 +88,22 @@ class ReferenceBackend(Backend):
 
     def head(self, x: Tensor, w: Weights) -> Tensor:
         return reference.head(x, w, self.spec)
+
+
+class SplitBackend(Backend):
+    """One backend's post, which is the same in every variant, and the rest from another, whose name it takes."""
+
+    def __init__(self, for_post: Backend, for_rest: Backend) -> None:
+        super().__init__(for_rest.problem)
+        self.for_post, self.for_rest = for_post, for_rest
+        self.remark = f", with the post of {for_post.name}"
+        vars(self).update(name=for_rest.name, tolerance=for_rest.tolerance, norm_roundings=for_rest.norm_roundings)
+
+    def post(self, x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> Tensor:
+        return self.for_post.post(x, h_res, h_out, h_post)
+
+    def pre(self, x: Tensor, w: Weights, pre_mix: Tensor | None) -> list[Tensor]:
+        return self.for_rest.pre(x, w, pre_mix)
+
+    def head(self, x: Tensor, w: Weights) -> Tensor:
+        return self.for_rest.head(x, w)

@@ -1,5 +1,6 @@
 """Run a backend on its device and compare it with the reference in fp64."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,12 @@ from torch import Tensor
 from vllm_mhc.errors import BackendWrong
 from vllm_mhc.kernels import reference
 from vllm_mhc.kernels.backend import Backend, Problem
+from vllm_mhc.kernels.graphs import replay_on
 from vllm_mhc.kernels.reference import Weights
+
+# The large batch is copies of a small one, 2071 tokens in all. Both are primes, so that no tile lines up with them.
+_TOKENS, _COPIES = 19, 109
+_PRE_RESULTS = ("h_in", "h_post", "h_res", "h_pre")
 
 
 class Sample(NamedTuple):
@@ -21,6 +27,9 @@ class Sample(NamedTuple):
     weights: Weights
     head_weights: Weights
     pre_mix: Tensor | None
+
+    def tensors(self) -> list[Tensor]:
+        return [t for t in (*self[:4], *self.weights, *self.head_weights, self.pre_mix) if t is not None]
 
 
 def make_sample(problem: Problem, tokens: int, seed: int = 0) -> Sample:
@@ -56,6 +65,25 @@ def make_sample(problem: Problem, tokens: int, seed: int = 0) -> Sample:
     )
 
 
+def _sharpened(sample: Sample) -> Sample:
+    """Logits that lie tens apart, where Sinkhorn's eps and clamp matter, and a row of them that overflows `exp`.
+
+    Each reads one value of x, so that a coarse projection gives them exactly.
+    """
+    w, n = sample.weights, sample.x.shape[-2]
+    alpha, bias = w.alpha.clone(), w.bias.clone()
+    alpha[1:] = 12
+    bias[2 * n : 3 * n] += 100
+    phi = torch.eye(*w.phi.shape, device="cpu").to(w.phi)
+    return sample._replace(weights=Weights(phi, alpha, bias, w.norm_weight))
+
+
+def _repeated(sample: Sample, copies: int) -> Sample:
+    x, h_res, h_out, h_post = (torch.cat([per_token] * copies) for per_token in sample[:4])
+    pre_mix = None if sample.pre_mix is None else torch.cat([sample.pre_mix] * copies)
+    return Sample(x, h_res, h_out, h_post, sample.weights, sample.head_weights, pre_mix)
+
+
 def _exact(tensor: Tensor) -> Tensor:
     return tensor.cpu().double()
 
@@ -65,51 +93,80 @@ def _exact_weights(w: Weights) -> Weights:
     return Weights(_exact(w.phi), _exact(w.alpha), _exact(w.bias), gain)
 
 
-def _excess(got: Tensor, want: Tensor, dtype: torch.dtype, slack: Tensor | float, roundings: int = 0) -> float:
-    """The largest error, as a multiple of what is allowed."""
-    if got.shape != want.shape or got.dtype != dtype or not got.is_contiguous():
-        return torch.inf
-    limits = torch.finfo(dtype)
-    allowed = slack + roundings * limits.eps / 2 * want.abs().clamp(min=limits.smallest_normal)
-    return ((_exact(got) - want).abs() / allowed).nan_to_num(torch.inf, torch.inf).max().item()
+def _run(backend: Backend, sample: Sample) -> dict[str, Tensor]:
+    x, h_res, h_out, h_post, w, head_w, pre_mix = sample
+    results = {"post x_next": backend.post(x, h_res, h_out, h_post)}
+    if backend.problem.post_only:
+        return results
+    pre = backend.pre(x, w._replace(norm_weight=None), pre_mix)
+    seam = backend.post_pre(x, h_res, h_out, h_post, w, pre_mix)
+    results |= {f"pre {name}": t for name, t in zip(_PRE_RESULTS, pre, strict=False)}
+    results |= {f"post_pre {name}": t for name, t in zip(("x_next", *_PRE_RESULTS), seam, strict=False)}
+    return results | {"head": backend.head(x, head_w)}
+
+
+def _errors(backend: Backend, sample: Sample, got: dict[str, Tensor], copies: int = 1) -> dict[str, float]:
+    """`got` holds the results for so many copies of the sample, one after the other."""
+    x, h_res, h_out, h_post, w, head_w, pre_mix = sample
+    spec, tolerance, errors = backend.spec, backend.tolerance, {}
+
+    def compare(name: str, want: Tensor, dtype: torch.dtype, slack: Tensor | float, roundings: int = 0) -> None:
+        ours, limits = got[name], torch.finfo(dtype)
+        if ours.shape != (copies * len(want), *want.shape[1:]) or ours.dtype != dtype or not ours.is_contiguous():
+            errors[name] = torch.inf
+            return
+        if copies > 1:  # the worst copy of a value is its least or its greatest, so only those leave the device
+            ours = ours.unflatten(0, (copies, -1))
+            ours = torch.stack([ours.amin(0), ours.amax(0)])
+        allowed = slack + roundings * limits.eps / 2 * want.abs().clamp(min=limits.smallest_normal)
+        errors[name] = ((_exact(ours) - want).abs() / allowed).nan_to_num(torch.inf, torch.inf).max().item()
+
+    def compare_rows(name: str, want: Tensor, relative: float, roundings: int = 1) -> None:
+        scale = want.flatten(1).abs().amax(1).view(-1, *[1] * (want.dim() - 1))
+        compare(name, want, x.dtype, relative * scale, roundings)
+
+    def compare_pre(op: str, streams: Tensor, w: Weights) -> None:
+        exact_mix = None if pre_mix is None else _exact(pre_mix)
+        h_in, *mixes = reference.pre(_exact(streams), _exact_weights(w), spec, exact_mix)
+        compare_rows(f"{op} h_in", h_in, 4 * tolerance, 1 if w.norm_weight is None else backend.norm_roundings)
+        for name, want in zip(_PRE_RESULTS[1:], mixes, strict=False):
+            compare(f"{op} {name}", want, torch.float32, tolerance)
+
+    want_next = reference.post(*map(_exact, (x, h_res, h_out, h_post)))
+    compare_rows("post x_next", want_next, 2e-6)
+    if not backend.problem.post_only:
+        compare_pre("pre", x, w._replace(norm_weight=None))
+        compare_rows("post_pre x_next", want_next, 2e-6)
+        compare_pre("post_pre", got["post_pre x_next"][: len(x)], w)
+        compare_rows("head", reference.head(_exact(x), _exact_weights(head_w), spec), 4 * tolerance)
+    return errors
 
 
 def measure(backend: Backend, sample: Sample) -> dict[str, float]:
     """Each result's error as a multiple of what the contract allows: 1 or less passes."""
-    x, h_res, h_out, h_post, w, head_w, pre_mix = sample
-    spec, tolerance = backend.spec, backend.tolerance
+    return _errors(backend, sample, _run(backend, sample))
 
-    def row_error(got: Tensor, want: Tensor, relative: float, roundings: int = 1) -> float:
-        scale = want.flatten(1).abs().amax(1).view(-1, *[1] * (want.dim() - 1))
-        return _excess(got, want, x.dtype, relative * scale, roundings)
 
-    def pre_errors(op: str, got: list[Tensor], streams: Tensor, w: Weights) -> dict[str, float]:
-        exact_mix = None if pre_mix is None else _exact(pre_mix)
-        want = reference.pre(_exact(streams), _exact_weights(w), spec, exact_mix)
-        roundings = 1 if w.norm_weight is None else backend.norm_roundings
-        errors = {f"{op} h_in": row_error(got[0], want[0], 4 * tolerance, roundings)}
-        for name, ours, exact in zip(("h_post", "h_res", "h_pre"), got[1:], want[1:], strict=False):
-            errors[f"{op} {name}"] = _excess(ours, exact, torch.float32, tolerance)
-        return errors
-
-    plain = w._replace(norm_weight=None)
-    want_next = reference.post(*map(_exact, (x, h_res, h_out, h_post)))
-    want_head = reference.head(_exact(x), _exact_weights(head_w), spec)
-    x_next, *fused = backend.post_pre(x, h_res, h_out, h_post, w, pre_mix)
-    return {
-        "post x_next": row_error(backend.post(x, h_res, h_out, h_post), want_next, 2e-6),
-        **pre_errors("pre", backend.pre(x, plain, pre_mix), x, plain),
-        "post_pre x_next": row_error(x_next, want_next, 2e-6),
-        **pre_errors("post_pre", fused, x_next, w),
-        "head": row_error(backend.head(x, head_w), want_head, 4 * tolerance),
-    }
+def _cases(backend: Backend) -> Iterator[tuple[str, dict[str, float]]]:
+    """The gentlest first. The graph is last, because a failed capture can leave the device unusable."""
+    problem = backend.problem
+    for tokens in backend.check_tokens():
+        yield f"at T={tokens}", measure(backend, make_sample(problem, tokens))
+    sample = make_sample(problem, _TOKENS, seed=1)
+    yield "at sharp logits", measure(backend, _sharpened(sample))
+    if backend.checks_large_batch:
+        yield f"at T={_TOKENS * _COPIES}", _errors(backend, sample, _run(backend, _repeated(sample, _COPIES)), _COPIES)
+    if problem.graphs:
+        buffers = make_sample(problem, _TOKENS)
+        replayed = replay_on(sample.tensors(), buffers.tensors(), lambda: _run(backend, buffers))
+        yield "in a replayed graph", _errors(backend, sample, replayed)
 
 
 def verify(backend: Backend) -> None:
     """Raise BackendWrong unless every operator agrees with the reference."""
-    for tokens in backend.check_tokens():
-        for result, excess in measure(backend, make_sample(backend.problem, tokens)).items():
+    for case, errors in _cases(backend):
+        for result, excess in errors.items():
             if excess > 1:
                 raise BackendWrong(
-                    f"disagrees with the reference: {result} at T={tokens} is off by {excess:.3g}x the tolerance"
+                    f"disagrees with the reference: {result} {case} is off by {excess:.3g}x the tolerance"
                 )

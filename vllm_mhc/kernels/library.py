@@ -45,12 +45,12 @@ post_pre = Operator(
 head = Operator("head", "x phi alpha bias", "Tensor", lambda backend, x, *w: backend.head(x, Weights(*w)), _empty_row)
 
 
-def _warm_up(like: Tensor, streams: int, hidden: int, spec_key: str) -> str:
+def _warm_up(like: Tensor, streams: int, hidden: int, spec_key: str, graphs: bool = False) -> str:
     check_sizes(streams, hidden, like.dtype)
-    return choose(like.device, like.dtype, streams, hidden, spec_key).backend.name
+    return choose(like.device, like.dtype, streams, hidden, spec_key, graphs).backend.name
 
 
 # The start-up check runs kernels on tensors of its own. Behind the dispatcher, no mode of the caller's can fake them.
-LIBRARY.define("warm_up(Tensor like, int streams, int hidden, str spec) -> str")
+LIBRARY.define("warm_up(Tensor like, int streams, int hidden, str spec, bool graphs=False) -> str")
 LIBRARY.impl("warm_up", _warm_up, "CompositeExplicitAutograd")
 torch.library.register_fake("vllm_mhc::warm_up", lambda *_: "meta", lib=LIBRARY)

@@ -19,9 +19,13 @@ class Weights(NamedTuple):
     norm_weight: Tensor | None = None
 
 
-def _matmul(a: Tensor, b: Tensor) -> Tensor:
-    with nullcontext() if a.is_meta else torch.autocast(a.device.type, enabled=False):
-        return a @ b.to(a.dtype)
+def _weighted_sum(weights: Tensor, values: Tensor, axis: int) -> Tensor:
+    """Not a matmul, which some NPUs run in fp16, and which batch invariance there turns into a loop over tokens."""
+    (weight, value), *others = zip(weights.unbind(axis), values.to(weights.dtype).unbind(axis), strict=True)
+    total = weight * value
+    for weight, value in others:
+        total = torch.addcmul(total, weight, value)
+    return total
 
 
 def _inv_rms(x: Tensor, eps: float) -> Tensor:
@@ -31,16 +35,21 @@ def _inv_rms(x: Tensor, eps: float) -> Tensor:
 def project(x: Tensor, phi: Tensor, spec: MhcSpec) -> tuple[Tensor, Tensor]:
     """The projection before the norm, and the norm's factor."""
     flat = x.flatten(-2).to(phi.dtype)
-    return _matmul(flat, phi.T), _inv_rms(flat, spec.norm_eps)
+    with nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):
+        return flat @ phi.T, _inv_rms(flat, spec.norm_eps)
 
 
 def pre_gate(m: Tensor, w: Weights, streams: int, spec: MhcSpec) -> Tensor:
     return torch.sigmoid(w.alpha[0] * m[..., :streams] + w.bias[:streams]) + spec.h_pre_eps
 
 
+def res_logits(m: Tensor, w: Weights, n: int) -> Tensor:
+    return (w.alpha[2] * m[..., 2 * n :] + w.bias[2 * n :]).unflatten(-1, (n, n))
+
+
 def sinkhorn_steps(m: Tensor, w: Weights, n: int, spec: MhcSpec) -> list[tuple[Tensor, Tensor]]:
     """The divisors and the matrix after each row or column step."""
-    logits = (w.alpha[2] * m[..., 2 * n :] + w.bias[2 * n :]).unflatten(-1, (n, n))
+    logits = res_logits(m, w, n)
     if spec.res_clamp is not None:
         logits = logits.clamp(*spec.res_clamp)
     matrix = torch.exp(logits - logits.amax(-1, keepdim=True))
@@ -57,7 +66,7 @@ def sinkhorn_steps(m: Tensor, w: Weights, n: int, spec: MhcSpec) -> list[tuple[T
 
 
 def collapse(x: Tensor, h_pre: Tensor, norm_weight: Tensor | None, spec: MhcSpec) -> Tensor:
-    h_in = _matmul(h_pre.unsqueeze(-2), x).squeeze(-2)
+    h_in = _weighted_sum(h_pre.unsqueeze(-1), x, -2)
     if norm_weight is not None:
         h_in = h_in * _inv_rms(h_in, spec.h_in_eps) * norm_weight
     return h_in.to(x.dtype)
@@ -81,7 +90,8 @@ def pre(x: Tensor, w: Weights, spec: MhcSpec, pre_mix: Tensor | None = None) -> 
 
 
 def post(x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> Tensor:
-    return (_matmul(h_res.mT, x) + h_post.unsqueeze(-1) * h_out.unsqueeze(-2)).to(x.dtype)
+    mixed = _weighted_sum(h_res.unsqueeze(-1), x.unsqueeze(-2), -3)
+    return (mixed + h_post.unsqueeze(-1) * h_out.unsqueeze(-2)).to(x.dtype)
 
 
 def head(x: Tensor, w: Weights, spec: MhcSpec) -> Tensor:

@@ -3,17 +3,19 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from dataclasses import replace
 from pkgutil import resolve_name
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from vllm_mhc import envs
 from vllm_mhc.configs.spec import MhcSpec
-from vllm_mhc.errors import BackendCrashed, BackendError, BackendMissing, BackendRefused, BackendWrong
-from vllm_mhc.kernels.backend import Backend, Problem, ReferenceBackend
+from vllm_mhc.errors import BackendCrashed, BackendError, BackendMissing, BackendRefused, BackendWrong, DeviceFault
+from vllm_mhc.kernels.ascend import limits, own_kernels
+from vllm_mhc.kernels.backend import Backend, Problem, ReferenceBackend, SplitBackend
 from vllm_mhc.kernels.check import verify
+from vllm_mhc.kernels.graphs import GRAPH_CLASSES
 from vllm_mhc.log import logger
 
 # Named by string, so that a device library is imported only when its backend is tried.
@@ -28,7 +30,8 @@ BACKENDS = {
 
 # By device type, best first. The reference follows on every device.
 PREFERENCE = {
-    "npu": ("cann", "vllm-ascend", "torch-npu"),
+    # vllm-ascend serves with its ops under ACL graphs, and they need no compiler.
+    "npu": ("vllm-ascend", "cann", "torch-npu", "triton"),
     "cuda": ("triton",),
     "cpu": ("cpu",),
 }
@@ -53,7 +56,12 @@ class Choice(NamedTuple):
     failures: dict[str, BackendError]  # of the better backends that crashed or were wrong
 
 
+_choices: dict[tuple[Any, ...], Choice] = {}
+
+
 def _build(name: str, problem: Problem) -> Backend:
+    if name == "triton":
+        own_kernels.admit("seam", problem)
     try:
         backend: Backend = resolve_name(BACKENDS[name])(problem)
     except ModuleNotFoundError as error:
@@ -76,14 +84,44 @@ def _crash_unless(declared: type[BackendError]) -> Iterator[None]:
         raise BackendCrashed(f"{type(error).__name__}: {error}") from error
 
 
+@contextmanager
+def _watching_the_device(name: str, device: torch.device) -> Iterator[None]:
+    """After a fault every later launch fails too, and the last backend to be tried would get the blame."""
+    try:
+        yield
+    except BackendError as error:
+        if error.is_failure and not _responds(device):
+            raise DeviceFault(
+                f"mHC backend {name} left {device} unusable: {error}. Set {envs.BACKEND} to another backend"
+            ) from error
+        raise
+
+
+def _responds(device: torch.device) -> bool:
+    try:
+        return torch.ones(1, device=device).item() == 1
+    except RuntimeError:
+        return False
+
+
 @torch.no_grad()
 def checked_backend(name: str, problem: Problem) -> Backend:
     """Build one backend and hold it against the reference. The BackendError's type says what stood in the way."""
-    with _crash_unless(BackendError):
-        backend = _build(name, problem)
-    with _crash_unless(BackendWrong):
-        verify(backend)
+    with _watching_the_device(name, problem.device):
+        with _crash_unless(BackendError):
+            backend = _build(name, problem)
+        with _crash_unless(BackendWrong):
+            verify(backend)
     return backend
+
+
+def _last_resort(problem: Problem) -> Backend:
+    """There is nothing to move on to, so a chip that computes coarsely gets a warning."""
+    try:
+        checked_backend(ReferenceBackend.name, replace(problem, graphs=False))
+    except BackendWrong as error:
+        logger.warning("mHC is less exact than usual on %s, where torch's own result %s", problem.device, error)
+    return ReferenceBackend(problem)
 
 
 def _is_capturing(device: torch.device) -> bool:
@@ -94,47 +132,67 @@ def _forced(name: str, problem: Problem) -> Choice:
     if name not in BACKENDS:
         raise BackendError(f"{envs.BACKEND} is {name!r}; expected one of {', '.join(BACKENDS)}")
     try:
-        return Choice(checked_backend(name, problem), {})
+        return Choice(_last_resort(problem) if name == ReferenceBackend.name else checked_backend(name, problem), {})
     except BackendError as error:
         asked = f"use_backend({name!r})" if _in_use.get() else f"{envs.BACKEND}={name}"
         raise type(error)(f"{asked} cannot be used for {problem}: {error}") from error
 
 
-def _best(problem: Problem) -> Choice:
-    failures: dict[str, BackendError] = {}
-    for name in PREFERENCE.get(problem.device.type, ()):
+def _first(names: list[str], problem: Problem, failures: dict[str, BackendError]) -> Backend | None:
+    for name in names:
         try:
-            return Choice(checked_backend(name, problem), failures)
+            return checked_backend(name, problem)
+        except DeviceFault:
+            raise
         except BackendError as error:
             if error.is_failure:
                 logger.error("Skipping mHC backend %s: %s. Please report this, with `vllm-mhc doctor`.", name, error)
                 failures[name] = type(error)(str(error))  # without the traceback, which holds tensors
-            else:
+            elif not problem.post_only:
                 logger.warning("Skipping mHC backend %s: %s", name, error)
-    return Choice(checked_backend(ReferenceBackend.name, problem), failures)
+    return None
 
 
-@cache
-def _choose(
-    device: torch.device, dtype: torch.dtype, n: int, hidden: int, key: str, forced: str | None, batch_invariant: bool
-) -> Choice:
-    problem = Problem(device, dtype, n, hidden, MhcSpec.from_key(key), batch_invariant)
-    if _is_capturing(device):
+def _best(problem: Problem) -> Choice:
+    failures: dict[str, BackendError] = {}
+    names = sorted(PREFERENCE.get(problem.device.type, ()), key=lambda name: limits.is_roundabout(name, problem.spec))
+    backend = _first(names, problem, failures) or _last_resort(problem)
+    if backend.name in (*limits.LIMITS, ReferenceBackend.name):
+        # These run the post by itself, so a vendor whose pre does not fit can still supply that.
+        passed_over = names[: names.index(backend.name)] if backend.name in names else names
+        vendors = [name for name in passed_over if name in limits.LIMITS and name not in failures]
+        if for_post := _first(vendors, replace(problem, spec=MhcSpec(), post_only=True), failures):
+            backend = SplitBackend(for_post, backend)
+    return Choice(backend, failures)
+
+
+def _choose(problem: Problem, forced: str | None) -> Choice:
+    if _is_capturing(problem.device):
         raise BackendError(f"call vllm_mhc.ops.warm_up for {problem} before capturing a graph")
     choice = _forced(forced, problem) if forced else _best(problem)
-    if isinstance(choice.backend, ReferenceBackend):
-        hint = f" {envs.BACKEND}=triton tries our own fused kernels." if device.type == "npu" else ""
-        logger.warning("Using mHC backend reference (%s), which is unfused and slow.%s", problem, hint)
+    backend = choice.backend
+    if backend.name == ReferenceBackend.name:
+        logger.warning("Using mHC backend reference (%s), which is unfused and slow%s.", problem, backend.remark)
     else:
-        logger.info("Using mHC backend %s (%s)", choice.backend.name, problem)
+        logger.info("Using mHC backend %s (%s)%s", backend.name, problem, backend.remark)
     return choice
 
 
-def choose(device: torch.device, dtype: torch.dtype, streams: int, hidden: int, spec_key: str) -> Choice:
-    """The backend for these tensors: chosen, compiled and checked on first use, then remembered."""
-    forced = _in_use.get() or envs.forced_backend()
-    return _choose(device, dtype, streams, hidden, spec_key, forced, envs.batch_invariant())
+def choose(
+    device: torch.device, dtype: torch.dtype, streams: int, hidden: int, spec_key: str, graphs: bool = False
+) -> Choice:
+    """The backend for these tensors: chosen, compiled and checked on first use, then remembered.
+
+    Asking for `graphs` replaces a choice that was made without, for every later call.
+    """
+    forced, batch_invariant = _in_use.get() or envs.forced_backend(), envs.batch_invariant()
+    key = (device, dtype, streams, hidden, spec_key, forced, batch_invariant)
+    choice, graphs = _choices.get(key), graphs and device.type in GRAPH_CLASSES
+    if choice is None or (graphs and not choice.backend.problem.graphs):
+        problem = Problem(device, dtype, streams, hidden, MhcSpec.from_key(spec_key), batch_invariant, graphs)
+        choice = _choices[key] = _choose(problem, forced)
+    return choice
 
 
 def forget_choices() -> None:
-    _choose.cache_clear()
+    _choices.clear()

@@ -4,8 +4,7 @@ from contextlib import suppress
 
 import torch
 
-# By device type: the graph class in its torch module.
-GRAPH_CLASSES = {"cuda": "CUDAGraph", "npu": "NPUGraph"}
+from vllm_mhc.kernels.graphs import GRAPH_CLASSES
 
 
 def find_device(kind: str | None) -> torch.device:

@@ -17,10 +17,12 @@ if not any(metadata.distributions(name="triton-ascend")):
 from tests.kernels.triton.offline import compile_only, problem
 from vllm_mhc.kernels.check import make_sample
 from vllm_mhc.kernels.triton.backend import TritonBackend, find_chip
+from vllm_mhc.kernels.triton.sinkhorn import Sinkhorn
 
 pytestmark = pytest.mark.slow
 
 CHIPS = ("Ascend910B3", "Ascend910_9382", "Ascend950PR_9579")
+XING = {"sinkhorn_start": "exp", "pre_eps": 0, "res_clamp": (-30, 30), "transpose_res": False}
 
 STAND_IN_TOOL = f"""#!{sys.executable} -IS
 import pathlib, sys
@@ -75,13 +77,23 @@ def test_every_variant_compiles_and_serves_every_batch(chip):
         {"hidden": 576, "streams": 3, "dtype": torch.float16, "res_clamp": (-8, 8), "sinkhorn_start": "exp"},
         {"hidden": 5120, "dtype": torch.float32, "mix": "identity", "delayed_pre": True},
         {"hidden": 65536, "streams": 8},
+        {"hidden": 3584, **XING},
     ],
-    ids=["n3", "fp32", "largest"],
+    ids=["n3", "fp32", "largest", "xing"],
 )
 def test_other_problems_compile(chip, changes):
     with on(chip) as launches:
         TritonBackend(problem(**changes))
     assert all(b"define " in launch.kernel.asm["npubin"] for launch in launches)
+
+
+@pytest.mark.parametrize(("chip", "n"), [*((chip, 4) for chip in CHIPS), (CHIPS[-1], 6), (CHIPS[-1], 8)])
+def test_sinkhorn_alone_compiles_and_serves_every_batch(chip, n):
+    with on(chip) as launches:
+        Sinkhorn(problem(streams=n, **XING)).of_logits(torch.zeros(2071, n, n))
+    assert len({launch.kernel.hash for launch in launches}) == 2
+    assert all(b"define " in launch.kernel.asm["npubin"] for launch in launches)
+    assert launches[-1].programs == 48
 
 
 @pytest.mark.parametrize("chip", CHIPS)

@@ -33,7 +33,9 @@ def make_config(family, dtype=torch.float32):
         architectures=family.architectures[:1], mlp_layer_types=["sparse"] * LAYERS, mhc=True, enable_ihc=True
     )
     return MagicMock(
-        model_config=SimpleNamespace(model="tiny", hf_config=hf, hf_text_config=hf, dtype=dtype),
+        model_config=SimpleNamespace(
+            model="tiny", hf_config=hf, hf_text_config=hf, dtype=dtype, enable_sleep_mode=False
+        ),
         kernel_config=MagicMock(enable_jit_warmup=False, monokernel=False),
         parallel_config=MagicMock(use_sequence_parallel_moe=False, enable_expert_parallel=False),
         additional_config={},

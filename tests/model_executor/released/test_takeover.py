@@ -14,6 +14,7 @@ from vllm_mhc.model_executor.released import patching
 from vllm_mhc.model_executor.released.families import FAMILIES, GLM, HY, V4, V41, read_maths
 from vllm_mhc.model_executor.released.patching import CallSiteError, patch
 from vllm_mhc.model_executor.released.sites import SITES, sites_for
+from vllm_mhc.model_executor.released.vllm_calls import vary
 
 pytestmark = pytest.mark.usefixtures("stand_in_rocm")
 IN_VLLM = [pytest.param(*key, id=f"{key[0].name}-{key[1]}") for key in SITES if key[1] != "npu"]
@@ -23,7 +24,7 @@ NVIDIA_V4 = "vllm.models.deepseek_v4.nvidia"
 @pytest.fixture(autouse=True)
 def backend(monkeypatch):
     """Choosing and checking a backend is tested elsewhere."""
-    monkeypatch.setattr(ops, "warm_up", lambda *_: "cpu")
+    monkeypatch.setattr(ops, "warm_up", lambda *_, **__: "cpu")
 
 
 def expected_sites(family, platform):
@@ -99,7 +100,7 @@ def test_reasons_to_take_over(take_over, family, platform, env, reason, mhc_log,
 @pytest.mark.parametrize(("backend", "outcome"), [("cpu", "measured to be faster"), ("reference", "took no call site")])
 def test_only_our_cpu_kernel_replaces_vllms_cpp(take_over, backend, outcome, mhc_log, monkeypatch):
     monkeypatch.setattr(torch.ops._C, "hc_pre_fused_cpu", object(), raising=False)
-    monkeypatch.setattr(ops, "warm_up", lambda *_: backend)
+    monkeypatch.setattr(ops, "warm_up", lambda *_, **__: backend)
     take_over(make_config(V4), "cpu")
     assert outcome in only_line(mhc_log)[1]
 
@@ -144,7 +145,7 @@ def test_another_plugins_op_is_not_displaced(take_over):
 
 
 def test_a_backend_that_cannot_be_used_changes_nothing(take_over, monkeypatch):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise ops.BackendError("no such device")
 
     monkeypatch.setattr(ops, "warm_up", refuse)
@@ -152,6 +153,24 @@ def test_a_backend_that_cannot_be_used_changes_nothing(take_over, monkeypatch):
     with pytest.raises(ops.BackendError):
         take_over(make_config(V4), "cuda", backend="triton")
     assert state(V4, "cuda") == before
+
+
+@pytest.mark.parametrize(
+    ("mode", "sleeps", "graphs"), [("FULL", False, True), ("NONE", False, False), ("PIECEWISE", True, False)]
+)
+def test_the_start_up_check_is_told_of_graphs(take_over, monkeypatch, mode, sleeps, graphs):
+    from vllm.config import CUDAGraphMode
+
+    config, told = make_config(V4), []
+    config.compilation_config.cudagraph_mode, config.model_config.enable_sleep_mode = CUDAGraphMode[mode], sleeps
+    monkeypatch.setattr(ops, "warm_up", lambda *_, graphs: told.append(graphs))
+    take_over(config, "cuda", backend="triton")
+    assert told == [graphs]
+
+
+def test_a_variant_keeps_an_explicit_eps_that_equalled_its_default():
+    explicit, implied = (vary(ops.MhcSpec(pre_eps=eps, gain_eps=eps), hc_eps=1, norm_eps=1) for eps in (1e-6, None))
+    assert (explicit.h_pre_eps, explicit.h_in_eps, implied.h_pre_eps, implied.h_in_eps) == (1e-6, 1e-6, 1, 1)
 
 
 def test_a_whole_step_kernel_is_refused_only_where_we_take_over(take_over):

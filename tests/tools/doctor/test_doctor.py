@@ -148,6 +148,14 @@ def test_a_crash_fails_although_serving_would_fall_back(doctor, monkeypatch, met
     assert "illegal memory access" in report["backends"]["cpu"]["detail"]
 
 
+def test_after_a_device_fault_no_other_backend_is_blamed(doctor, monkeypatch):
+    monkeypatch.setattr(Patient, "post", lambda *_: 1 / 0)
+    monkeypatch.setattr(selection, "_responds", lambda _device: False)
+    report = doctor(*SMALL)
+    assert (having(report, "failed"), report["selected"]) == (["cpu"], None)
+    assert "reference" in having(report, "skipped")
+
+
 def test_the_table_gives_a_missing_backend_s_reason_word_for_word(monkeypatch, capfd):
     monkeypatch.setattr(Patient, "__init__", refuse)
     assert main(["doctor", "--device", "cpu", *SMALL]) == 0

@@ -3,8 +3,9 @@
 from torch import Tensor
 
 from vllm_mhc.configs.spec import MhcSpec
-from vllm_mhc.kernels.ascend.vendor import VendorBackend
-from vllm_mhc.kernels.backend import Problem
+from vllm_mhc.errors import BackendMissing
+from vllm_mhc.kernels.ascend import releases
+from vllm_mhc.kernels.ascend.vendor import VendorBackend, gate_eps
 from vllm_mhc.kernels.reference import Weights
 
 
@@ -13,15 +14,20 @@ class TorchNpuBackend(VendorBackend):
     package = "torch_npu"
     namespace = "npu"
 
-    def __init__(self, problem: Problem) -> None:
-        super().__init__(problem)
-        self._pre, self._sinkhorn, self._post = map(self.find_op, ("npu_mhc_pre", "npu_mhc_sinkhorn", "npu_mhc_post"))
+    def find_ops(self) -> None:
+        if releases.is_before("CANN", 9, 0):  # the ops are registered all the same
+            raise BackendMissing(f"its ops need CANN 9.0 or later; found {releases.installed('CANN')}")
+        self._post = self.find_op("npu_mhc_post")
+        if not self.problem.post_only:
+            self._pre, self._sinkhorn = self.find_op("npu_mhc_pre"), self.find_op("npu_mhc_sinkhorn")
 
     def post(self, x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> Tensor:
         return self._post(x, h_res, h_out, h_post)
 
     def base_pre(self, x: Tensor, w: Weights, spec: MhcSpec, pre_mix: Tensor | None) -> list[Tensor]:
-        h_in, h_post, logits, *_ = self._pre(x, w.phi, w.alpha, w.bias, norm_eps=spec.norm_eps, hc_eps=spec.h_pre_eps)
+        h_in, h_post, logits, *_ = self._pre(x, w.phi, w.alpha, w.bias, norm_eps=spec.norm_eps, hc_eps=gate_eps(spec))
+        if self.own_sinkhorn is not None and spec.mix == "sinkhorn":
+            return [h_in, h_post, self.own_sinkhorn.of_logits(logits)]
         if spec.res_clamp is not None:
             logits = logits.clamp(*spec.res_clamp)
         return [h_in, h_post, self._sinkhorn(logits, eps=spec.hc_eps, num_iters=spec.num_iters)[0]]

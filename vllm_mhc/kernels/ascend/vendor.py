@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from dataclasses import replace
 from importlib import import_module
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -11,11 +11,15 @@ from torch.nn.functional import pad, rms_norm
 
 from vllm_mhc.configs.spec import MhcSpec
 from vllm_mhc.errors import BackendMissing, BackendRefused
-from vllm_mhc.kernels.ascend import limits
+from vllm_mhc.kernels.ascend import limits, own_kernels
 from vllm_mhc.kernels.backend import Backend, Problem
 from vllm_mhc.kernels.reference import Weights
 
+if TYPE_CHECKING:
+    from vllm_mhc.kernels.triton.sinkhorn import Sinkhorn
+
 _BASE = MhcSpec()
+_LEAST_EPS = torch.finfo(torch.float32).smallest_normal
 
 
 def _registered(namespace: str, name: str) -> Any:
@@ -30,9 +34,14 @@ def _takes(op: Any, device: torch.device) -> bool:
     return torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), key)
 
 
+def gate_eps(spec: MhcSpec) -> float:
+    """For an eps argument that reaches h_pre alone. Some ops refuse 0, and no result can tell this from it."""
+    return max(spec.h_pre_eps, _LEAST_EPS)
+
+
 def _gates_only(spec: MhcSpec) -> MhcSpec:
     """For a call whose h_res is dropped. Sinkhorn's options no longer matter, and hc_eps reaches h_pre alone."""
-    return MhcSpec(mix="identity", hc_eps=spec.h_pre_eps, norm_eps=spec.norm_eps, delayed_pre=spec.delayed_pre)
+    return MhcSpec(mix="identity", hc_eps=gate_eps(spec), norm_eps=spec.norm_eps, delayed_pre=spec.delayed_pre)
 
 
 def _padded(w: Weights, streams: int) -> Weights:
@@ -42,21 +51,41 @@ def _padded(w: Weights, streams: int) -> Weights:
 
 
 class VendorBackend(Backend):
-    """A subclass supplies `post` and `base_pre`."""
+    """A subclass supplies `find_ops`, `post` and `base_pre`."""
 
     package: ClassVar[str]
     namespace: ClassVar[str]  # in torch.ops
     norm_roundings = 3  # h_in comes rounded, and the vendor's RMSNorm may round before and after the gain
+    checks_large_batch = True
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         self._head_spec = _gates_only(self.spec)
         self._pre_spec = self.spec if self.spec.mix == "sinkhorn" else self._head_spec
-        asked, chip = replace(problem, spec=self._pre_spec), limits.chip_of(problem.device)
-        if objections := list(limits.LIMITS[self.name].objections(asked, chip)):
-            raise BackendRefused("; ".join(objections))
+        self.check_limits(self.release())
+        self.find_ops()
         norm = _registered("npu", "npu_rms_norm")
         self._vendor_norm = norm if norm is not None and _takes(norm, problem.device) else None
+        self.own_sinkhorn: Sinkhorn | None = None
+        if limits.LIMITS[self.name].needs_own_sinkhorn(self.spec):
+            own_kernels.admit("sinkhorn", problem)
+            self.own_sinkhorn = import_module("vllm_mhc.kernels.triton.sinkhorn").Sinkhorn(problem)
+
+    def release(self) -> str | None:
+        """Its name in `limits.WIDTHS`, if that can be told without importing the package."""
+        return None
+
+    def check_limits(self, release: str | None) -> None:
+        asked, chip = replace(self.problem, spec=self._pre_spec), limits.chip_of(self.problem.device)
+        found = limits.limits_for(self.name, release, chip, asked.post_only)
+        if objections := "; ".join(found.objections(asked, chip)):
+            raise BackendRefused(
+                objections if found is limits.LIMITS[self.name] else f"{objections} ({release}, {chip})"
+            )
+
+    @abstractmethod
+    def find_ops(self) -> None:
+        """Those of the post, and unless the problem is `post_only`, of the pre."""
 
     @classmethod
     def register_ops(cls) -> None:
@@ -79,7 +108,7 @@ class VendorBackend(Backend):
 
     @abstractmethod
     def base_pre(self, x: Tensor, w: Weights, spec: MhcSpec, pre_mix: Tensor | None) -> list[Tensor]:
-        """As `pre`, but with no RMSNorm, h_post = 2 * sigmoid, and h_res as Sinkhorn leaves it."""
+        """As `pre`, but with no RMSNorm, h_post = 2 * sigmoid, and h_res as the vendor's or our Sinkhorn leaves it."""
 
     def pre(self, x: Tensor, w: Weights, pre_mix: Tensor | None) -> list[Tensor]:
         spec = self.spec
@@ -87,7 +116,7 @@ class VendorBackend(Backend):
         h_in, h_post, h_res, *h_pre = self.base_pre(x, full, self._pre_spec, pre_mix)
         if spec.mix == "identity":
             h_res = torch.diag_embed(torch.ones_like(h_post))
-        elif not spec.transpose_res:
+        elif not spec.transpose_res and self.own_sinkhorn is None:
             h_res = h_res.mT.contiguous()
         if spec.post_scale != _BASE.post_scale:
             h_post = h_post * (spec.post_scale / _BASE.post_scale)

@@ -1,11 +1,12 @@
 """The HcPre and HcPost kernels that vllm-ascend builds for DeepSeek-V4."""
 
+from importlib import import_module
+
 from torch import Tensor
 
 from vllm_mhc.configs.spec import MhcSpec
-from vllm_mhc.errors import BackendMissing
+from vllm_mhc.kernels.ascend import releases
 from vllm_mhc.kernels.ascend.vendor import VendorBackend
-from vllm_mhc.kernels.backend import Problem
 from vllm_mhc.kernels.reference import Weights
 
 
@@ -14,18 +15,26 @@ class VllmAscendBackend(VendorBackend):
     package = "vllm_ascend"
     namespace = "_C_ascend"
 
-    def __init__(self, problem: Problem) -> None:
-        super().__init__(problem)
-        self._pre, self._post = self.find_op("npu_hc_pre_v2"), self.find_op("npu_hc_post")
+    def release(self) -> str:
+        """A release between two known ones is taken to have the faults of the earlier."""
+        if releases.is_before("vllm-ascend", 0, 30):
+            return "0.23"
+        return "0.30" if releases.is_before("vllm-ascend", 0, 35) else "0.35"
+
+    def find_ops(self) -> None:
+        self._post = self.find_op("npu_hc_post")
+        if not self.problem.post_only:
+            self._pre = self.find_op("npu_hc_pre_v2")
         if self.spec.delayed_pre:
             self._delayed_pre = self.find_op("npu_hc_pre_v3")
 
     @classmethod
     def register_ops(cls) -> None:
-        from vllm_ascend.utils import enable_custom_op
+        from vllm_ascend.utils import bootstrap_custom_op_env, enable_custom_op
 
-        if not enable_custom_op():
-            raise BackendMissing("vllm-ascend's custom ops are not built, or are switched off on this chip")
+        if not enable_custom_op():  # as on 950, which has the ops all the same and loads them on first use
+            bootstrap_custom_op_env()
+            import_module("vllm_ascend.vllm_ascend_C")
 
     def post(self, x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> Tensor:
         # It takes only BSND, and the block's output before the streams.

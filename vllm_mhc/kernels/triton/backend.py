@@ -23,7 +23,7 @@ _ACCELERATORS = ("cuda", "npu")
 _INTERPRETED = triton.knobs.runtime.interpret
 
 
-def _aligned(tensor: Tensor | None) -> Tensor | None:
+def aligned(tensor: Tensor | None) -> Tensor | None:
     """Triton would compile another kernel for a pointer that is not a multiple of 16."""
     return tensor if tensor is None or (tensor.data_ptr() or refuse_freed()) % 16 == 0 else tensor.clone()
 
@@ -32,7 +32,7 @@ def _tokens(x: Tensor) -> int:
     return x.shape[:-2].numel()
 
 
-def _on(device: torch.device) -> AbstractContextManager[object]:
+def on_device(device: torch.device) -> AbstractContextManager[object]:
     """Triton launches on the current device, wherever the tensors are."""
     return nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device)
 
@@ -40,7 +40,7 @@ def _on(device: torch.device) -> AbstractContextManager[object]:
 def find_chip(problem: Problem) -> Chip:
     if problem.device.type not in _ACCELERATORS and not _INTERPRETED:
         raise BackendRefused("it needs a GPU or an NPU; with TRITON_INTERPRET=1 it takes CPU tensors, slowly")
-    with _on(problem.device):
+    with on_device(problem.device):
         chip = table.interpreter_chip(problem.hidden) if _INTERPRETED else table.device_chip(problem)
     # A token's bits depend on the launch alone, so one launch for every batch keeps them the same.
     return chip._replace(launches=chip.launches[-1:]) if problem.batch_invariant else chip
@@ -51,6 +51,7 @@ class TritonBackend(Backend):
 
     name = "triton"
     takes_bsnd = True
+    checks_large_batch = not _INTERPRETED  # which would take minutes
 
     @checked_cache()
     def __init__(self, problem: Problem, launches: tuple[Launch, ...] | None = None) -> None:
@@ -114,8 +115,8 @@ class TritonBackend(Backend):
 
     def post(self, x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> Tensor:
         x_next, tiling, tokens = x.new_empty(x.shape), self._post_tiling, _tokens(x)
-        inputs = map(_aligned, (x, h_res, h_out, h_post))
-        with _on(x.device):
+        inputs = map(aligned, (x, h_res, h_out, h_post))
+        with on_device(x.device):
             kernels.mhc_post[self._grid(tokens, tiling, tiling.splits)](
                 *inputs, x_next, tokens, tiling, **self._options(self.chip.post, tiling)
             )
@@ -165,7 +166,7 @@ class TritonBackend(Backend):
         """An optional post, the projection and the collapse; unless this is the head, the mixes too."""
         tokens, (*lead, n, hidden) = _tokens(x), x.shape
         tiling = (self._head_tilings if is_head else self._seam_tilings)[launch]
-        x, phi, alpha, bias, gain, pre_mix = map(_aligned, (x, *w, pre_mix))  # type: ignore[assignment]
+        x, phi, alpha, bias, gain, pre_mix = map(aligned, (x, *w, pre_mix))  # type: ignore[assignment]
 
         def floats(*shape: int) -> Tensor:
             return x.new_empty((*lead, *shape), dtype=torch.float32)
@@ -177,10 +178,10 @@ class TritonBackend(Backend):
 
         streams = x if x_next is None else x_next
         norm = (None, None, 0) if is_head else self._norm(gain, streams, partials)
-        to_project = (x, *map(_aligned, update or (None,) * 3), x_next, phi)
+        to_project = (x, *map(aligned, update or (None,) * 3), x_next, phi)
         to_finish = (streams, partials, alpha, bias, *norm, pre_mix, h_in, *mixes, tokens)
         options = self._options(launch, tiling)
-        with _on(x.device):
+        with on_device(x.device):
             if tiling.lag:
                 tiles = -(-tokens // tiling.tile)
                 counters = x.new_zeros(1 + tiles, dtype=torch.int32)

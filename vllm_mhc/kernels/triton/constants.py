@@ -27,6 +27,15 @@ class Tiling(NamedTuple):
     overlap: bool  # programmatic dependent launch
 
 
+class MixTiling(NamedTuple):
+    """The part of a Tiling that Sinkhorn reads, for the kernel that does nothing else."""
+
+    streams: int
+    mix_group: int
+    npu: bool = True
+    ptx: bool = False
+
+
 class Maths(NamedTuple):
     """An MhcSpec with its defaults filled in."""
 

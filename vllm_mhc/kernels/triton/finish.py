@@ -151,20 +151,43 @@ def _sinkhorn(logits, S: tl.constexpr, M: tl.constexpr):
 
 
 @triton.jit
-def _residual_mix(partials, alpha, bias, h_res, first, tokens, S: tl.constexpr, M: tl.constexpr):
+def _matrix_entries(first, S: tl.constexpr):
+    """For S.mix_group padded matrices: each entry's token, row, column and place, and whether it is real."""
     n: tl.constexpr = S.streams
     side: tl.constexpr = padded(n)
     token, entry = _entries(first, S.mix_group, side * side, S)
     i, j = entry // side, entry % side
     real = entry < n * n if side == n else (i < n) & (j < n)
     row_major = entry if side == n else i * n + j  # the same, but the compiler sees that it is contiguous
+    return token, i, j, row_major, real
+
+
+@triton.jit
+def _residual_mix(partials, alpha, bias, h_res, first, tokens, S: tl.constexpr, M: tl.constexpr):
+    n: tl.constexpr = S.streams
+    token, i, j, row_major, real = _matrix_entries(first, S)
     if M.identity:
         matrix = tl.where(i == j, 1.0, 0.0)
     else:
         logits = _logits(partials, alpha, bias, first, token, 2 * n + row_major, real, tokens, S.mix_group, S, M)
-        square = logits.reshape(S.mix_group, side, side)
-        matrix = _sinkhorn(square, S, M).reshape(logits.shape)
+        matrix = _sinkhorn(logits.reshape(S.mix_group, padded(n), padded(n)), S, M).reshape(logits.shape)
     tl.store(h_res + token * (n * n) + (row_major if M.transpose_res else j * n + i), matrix, real & (token < tokens))
+
+
+@triton.jit
+def mix_given(values, inv_rms, alpha, bias, h_res, first, tokens, S: tl.constexpr, M: tl.constexpr):
+    """The residual mix from another kernel's `values`: the logits, or with `inv_rms` the whole projection."""
+    n: tl.constexpr = S.streams
+    token, i, j, row_major, real = _matrix_entries(first, S)
+    exists = real & (token < tokens)
+    if inv_rms is None:
+        logits = tl.load(values + token * (n * n) + row_major, exists, 0.0)
+    else:
+        logits = tl.load(values + token * (n * n + 2 * n) + 2 * n + row_major, exists, 0.0)
+        logits *= tl.load(inv_rms + token, token < tokens, 0.0)
+        logits = logits * tl.load(alpha + 2) + tl.load(bias + 2 * n + row_major, real, 0.0)
+    matrix = _sinkhorn(logits.reshape(S.mix_group, padded(n), padded(n)), S, M).reshape(logits.shape)
+    tl.store(h_res + token * (n * n) + (row_major if M.transpose_res else j * n + i), matrix, exists)
 
 
 @triton.jit

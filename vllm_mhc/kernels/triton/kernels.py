@@ -1,4 +1,4 @@
-"""The four kernels. A pointer that is None removes its step at compile time; only `tokens` varies between calls.
+"""The five kernels. A pointer that is None removes its step at compile time; only `tokens` varies between calls.
 
 On an NPU a program takes several turns, as the grid is no larger than the core count.
 """
@@ -9,7 +9,7 @@ On an NPU a program takes several turns, as the grid is no larger than the core 
 import triton
 import triton.language as tl
 
-from vllm_mhc.kernels.triton.finish import STREAM_GAIN, finish
+from vllm_mhc.kernels.triton.finish import STREAM_GAIN, finish, mix_given
 from vllm_mhc.kernels.triton.primitives import arrive, await_arrivals, await_earlier_kernels, prefetch, token_range
 from vllm_mhc.kernels.triton.project import load_block, load_mixes, post, project, within
 
@@ -59,6 +59,13 @@ def mhc_finish(
             streams, partials, alpha, bias, gain, gain32, gain_kind, pre_mix, h_in, next_post, next_res, next_pre,
             tokens, work // S.jobs, work % S.jobs, S, M,
         )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def mhc_sinkhorn(values, inv_rms, alpha, bias, h_res, tokens, S: tl.constexpr, M: tl.constexpr):
+    for turn in range(tl.cdiv(tl.cdiv(tokens, S.mix_group) - tl.program_id(0), tl.num_programs(0))):
+        first = (tl.program_id(0) + turn * tl.num_programs(0)).to(tl.int64) * S.mix_group
+        mix_given(values, inv_rms, alpha, bias, h_res, first, tokens, S, M)
 
 
 @triton.jit(do_not_specialize=["tokens", "gain_kind"])

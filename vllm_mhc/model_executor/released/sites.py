@@ -87,7 +87,7 @@ SITES: dict[tuple[Family, str | None], tuple[Site, ...]] = {
         Site(f"{_ASCEND}.glm5next.model:Glm5NextDecoderLayer.hc_pre", methods.ascend_glm_pre),
         Site(f"{_ASCEND}.glm5next.model:Glm5NextDecoderLayer.hc_post", methods.ascend_post),
         Site(f"{_ASCEND}.glm5next.model:Glm5NextDecoderLayer.hc_post_pre", methods.ascend_glm_post_pre),
-        Site(f"{_ASCEND}.glm5next.model:Glm5NextModel._aux_hidden_state", methods.ascend_glm_aux),
+        Site(f"{_ASCEND}.glm5next.model:Glm5NextModel._aux_hidden_state", methods.ascend_glm_aux, releases=">=0.35"),
     ),
     (HY, "rocm"): (
         *_hy_layers("nvidia"),  # which ROCm shares in vLLM 0.30

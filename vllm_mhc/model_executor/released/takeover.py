@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from importlib import import_module
 from typing import Any
 
 import torch
 
 from vllm_mhc import envs, ops
+from vllm_mhc.kernels.ascend.vllm_ascend import VllmAscendBackend
 from vllm_mhc.log import logger
 from vllm_mhc.model_executor.released.families import GLM, V4, V41, Family, find_family, read_maths
 from vllm_mhc.model_executor.released.patching import Site, Switch, patch
@@ -23,7 +23,7 @@ def take_over(vllm_config: Any) -> None:
     sites, subject = sites_for(family, platform), f"{family.name} on {platform}"
 
     def warm_up() -> str:
-        return ops.warm_up(streams, config.hidden_size, model.dtype, device, spec)
+        return ops.warm_up(streams, config.hidden_size, model.dtype, device, spec, graphs=can_check_graphs(vllm_config))
 
     reason = _request() or _native_fault(family, platform)
     if not sites:
@@ -48,6 +48,14 @@ def take_over(vllm_config: Any) -> None:
     taken = _names(patch(sites, spec))
     left = "the exit's weighted sum, which has no gate to compute" if family is V41 else "none"
     logger.info("mHC of %s: took %s for backend %s, because %s; left %s", subject, taken, backend, reason, left)
+
+
+def can_check_graphs(vllm_config: Any) -> bool:
+    """Whether graphs are on. Sleep mode loads a model inside a memory pool, where torch cannot start a capture."""
+    from vllm.config import CUDAGraphMode
+
+    are_on = vllm_config.compilation_config.cudagraph_mode not in (None, CUDAGraphMode.NONE)
+    return are_on and not vllm_config.model_config.enable_sleep_mode
 
 
 def _platform() -> tuple[str, str]:
@@ -89,11 +97,8 @@ def _native_fault(family: Family, platform: str) -> str | None:
 
 
 def _ascend_fault(family: Family) -> str | None:
-    from vllm_ascend.utils import enable_custom_op
-
-    if not enable_custom_op():
-        with suppress(ImportError):  # some chips skip that switch, and load the ops on first use
-            import_module("vllm_ascend.vllm_ascend_C")
+    with suppress(ImportError):
+        VllmAscendBackend.register_ops()
     pre = {V4: "npu_hc_pre_v2", V41: "npu_hc_pre_v3", GLM: "npu_hc_pre_v2"}.get(family)
     if pre and (missing := [op for op in (pre, "npu_hc_post") if not hasattr(torch.ops._C_ascend, op)]):
         return f"vllm-ascend lacks {' and '.join(missing)}"

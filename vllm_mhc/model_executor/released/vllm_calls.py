@@ -24,7 +24,10 @@ def _cached_variant(key: str, **options: Any) -> MhcSpec:
 
 def vary(spec: MhcSpec, **options: Any) -> MhcSpec:
     """`dataclasses.replace`, cheap enough for every call."""
-    return replace(spec, **options) if torch.compiler.is_compiling() else _cached_variant(spec.key, **options)
+    if torch.compiler.is_compiling():
+        return replace(spec, **options)
+    # A key leaves these out where they equal the eps that they default to, and that one may be about to change.
+    return _cached_variant(spec.key, **{"pre_eps": spec.pre_eps, "gain_eps": spec.gain_eps} | options)
 
 
 def _gates(

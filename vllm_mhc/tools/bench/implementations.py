@@ -79,7 +79,7 @@ def by_name(name: str) -> Prepare:
 
 def default_names(device: torch.device) -> list[str]:
     if device.type == "npu":
-        return [OURS, "triton", *selection.PREFERENCE["npu"], COPY]
+        return [OURS, *selection.PREFERENCE["npu"], COPY]
     return [OURS, COMPILED, COPY]
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from vllm_mhc.kernels.graphs import GRAPH_CLASSES
 from vllm_mhc.tools.bench.implementations import Call
-from vllm_mhc.tools.devices import GRAPH_CLASSES
 
 # Runs every call so many times, and returns the seconds per call.
 Timer = Callable[[int], float]

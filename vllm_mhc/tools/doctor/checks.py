@@ -1,6 +1,7 @@
 """The parts of the operator contract that depend on the device, run on the backend in use."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from vllm_mhc import ops
 from vllm_mhc.kernels.backend import Backend, Problem
 from vllm_mhc.kernels.check import Sample, make_sample, measure
-from vllm_mhc.tools.devices import GRAPH_CLASSES
+from vllm_mhc.kernels.graphs import GRAPH_CLASSES, replay_on
 from vllm_mhc.tools.doctor.report import Finding
 
 ACCURACY_TOKENS = (2, 67, 512)  # not those of the start-up check
@@ -24,10 +25,6 @@ def _every_op(problem: Problem, sample: Sample) -> list[Tensor]:
         *ops.mhc_post_pre(*update, phi, alpha, bias, norm_weight=gain, spec=spec, pre_mix=sample.pre_mix),
         ops.mhc_head(sample.x, *sample.head_weights[:3], spec=spec),
     ]
-
-
-def _tensors(sample: Sample) -> list[Tensor]:
-    return [t for t in (*sample[:4], *sample.weights, *sample.head_weights, sample.pre_mix) if t is not None]
 
 
 def _same(ours: list[Tensor], theirs: list[Tensor], rows: int | None = None) -> bool:
@@ -51,7 +48,7 @@ def determinism(backend: Backend) -> Finding:
     problem = backend.problem
     sample, untouched = make_sample(problem, PADDED_ROWS), make_sample(problem, PADDED_ROWS)
     first = _every_op(problem, sample)
-    if not _same(_tensors(sample), _tensors(untouched)):
+    if not _same(sample.tensors(), untouched.tensors()):
         return Finding("failed", "an operator changed its inputs")
     if not _same(first, _every_op(problem, sample)):
         return Finding("failed", "the same inputs gave different bits")
@@ -74,16 +71,10 @@ def graph_replay(backend: Backend) -> Finding:
     problem = backend.problem
     if problem.device.type not in GRAPH_CLASSES:
         return Finding("skipped", "a CPU has no device graphs")
-    api = torch.get_device_module(problem.device)
     for tokens in GRAPH_TOKENS:
         buffers, fresh = make_sample(problem, tokens), make_sample(problem, tokens, seed=1)
         eager = _every_op(problem, fresh)
-        graph = getattr(api, GRAPH_CLASSES[problem.device.type])()
-        with api.graph(graph):
-            replayed = _every_op(problem, buffers)
-        for buffer, values in zip(_tensors(buffers), _tensors(fresh), strict=True):
-            buffer.copy_(values)
-        graph.replay()
+        replayed = replay_on(fresh.tensors(), buffers.tensors(), partial(_every_op, problem, buffers))
         if not _same(replayed, eager):
             return Finding("failed", f"at T={tokens}, a replay on new inputs and weights differs from eager")
     return Finding("ok", "a replay on new inputs and weights equals eager")

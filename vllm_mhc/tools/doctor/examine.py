@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from vllm_mhc import envs
-from vllm_mhc.errors import BackendError
+from vllm_mhc.errors import BackendError, DeviceFault
 from vllm_mhc.kernels import selection
 from vllm_mhc.kernels.backend import Backend, Problem, ReferenceBackend
 from vllm_mhc.tools.doctor.checks import CHECKS
@@ -19,6 +19,8 @@ def _try_backend(name: str, problem: Problem) -> Finding:
         return Finding("skipped", f"not tried on {kind} unless {envs.BACKEND} names it")
     try:
         selection.checked_backend(name, problem)
+    except DeviceFault:
+        raise
     except BackendError as error:
         # Serving would move on from a backend that crashes or is wrong too, but that is a fault to report.
         return Finding("failed" if error.is_failure else "unavailable", str(error))
@@ -35,8 +37,14 @@ def _run_check(check: Callable[[Backend], Finding], backend: Backend) -> Finding
 @torch.no_grad()
 def examine(problem: Problem) -> Report:
     machine = describe_machine(problem.device)  # first, because a crash can leave the device unusable
-    backends = {name: _try_backend(name, problem) for name in selection.BACKENDS}
-    report = Report(machine, str(problem), backends, selected=None, checks={})
+    untried = dict.fromkeys(selection.BACKENDS, Finding("skipped", "not tried after the device's fault"))
+    report = Report(machine, str(problem), untried, selected=None, checks={})
+    for name in selection.BACKENDS:
+        try:
+            report.backends[name] = _try_backend(name, problem)
+        except DeviceFault as error:
+            report.backends[name] = Finding("failed", str(error))
+            return report
     try:
         backend, failures = selection.choose(
             problem.device, problem.dtype, problem.streams, problem.hidden, problem.spec.key
@@ -47,6 +55,6 @@ def examine(problem: Problem) -> Report:
         # A backend that passed a moment ago may have failed this time.
         report.backends |= {name: Finding("failed", str(error)) for name, error in failures.items()}
         report.selected = backend.name
-        report.checks["selection"] = Finding("ok", backend.name)
+        report.checks["selection"] = Finding("ok", backend.name + backend.remark)
         report.checks |= {name: _run_check(check, backend) for name, check in CHECKS.items()}
     return report

@@ -1,0 +1,56 @@
+"""The way onto an NPU for our own Triton kernels: no vendor has run them there, so a child process goes first."""
+
+import hashlib
+from pathlib import Path
+
+import torch
+
+from vllm_mhc.configs.spec import MhcSpec
+from vllm_mhc.errors import BackendMissing
+from vllm_mhc.kernels import check, trial
+from vllm_mhc.kernels.ascend import releases
+from vllm_mhc.kernels.backend import Problem
+
+DEVICE_TYPE = "npu"
+_PACKAGES = ("CANN", "torch", "torch-npu", "triton-ascend")
+
+
+def admit(kernels: str, problem: Problem) -> None:
+    """Raise a BackendError unless these kernels, "seam" or "sinkhorn", may run in this process."""
+    device = problem.device
+    if device.type != DEVICE_TYPE:
+        return
+    version = releases.installed("triton-ascend")
+    if version is None or releases.is_before("triton-ascend", 3, 6):
+        raise BackendMissing(f"our Triton kernels need triton-ascend 3.6 or later; found {version or 'none'}")
+    dtype = str(problem.dtype).removeprefix("torch.")
+    task = [kernels, dtype, problem.streams, problem.hidden, problem.spec.key, problem.batch_invariant, problem.graphs]
+    key = {
+        "task": task,
+        "chip": torch.get_device_module(device).get_device_name(device),
+        "versions": [releases.installed(package) for package in _PACKAGES],
+        "sources": _sources_digest(),
+    }
+    trial.run(f"{__name__}:_try", [str(device), *task], key)
+
+
+def _sources_digest() -> str:
+    sources = sorted(Path(check.__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+def _try(device: str, kernels: str, dtype: str, n: int, hidden: int, spec: str, invariant: bool, graphs: bool) -> None:
+    """What the child runs. A card that is busy or full says nothing about the kernels, so that counts as missing."""
+    try:
+        torch.get_device_module(torch.device(device)).set_device(device)
+        torch.ones(1, device=device).item()
+    except Exception as error:  # drivers fail with any type
+        raise BackendMissing(f"a second process cannot use {device}: {error}") from error
+    from vllm_mhc.kernels.triton.backend import TritonBackend
+    from vllm_mhc.kernels.triton.sinkhorn import SinkhornOnly
+
+    problem = Problem(torch.device(device), getattr(torch, dtype), n, hidden, MhcSpec.from_key(spec), invariant, graphs)
+    try:
+        check.verify({"seam": TritonBackend, "sinkhorn": SinkhornOnly}[kernels](problem))
+    except torch.OutOfMemoryError as error:
+        raise BackendMissing(f"{device} has no memory left: {error}") from error
