@@ -1,5 +1,6 @@
 """A tiny random model of any causal type in transformers, and an independent mHC oracle for it."""
 
+import copy
 import json
 import re
 from pathlib import Path
@@ -8,11 +9,15 @@ from types import SimpleNamespace
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4HyperConnection, DeepseekV4HyperHead
 
 from tests.support.mhc_models import edit_config
+from tests.support.oracle import logprobs
 from tests.support.tiny_models import VOCAB_SIZE, randomize
+from vllm_mhc.tools.convert import convert
 
+MODEL_TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 HIDDEN, LAYERS, HEADS, HEAD_SIZE, WINDOW = 64, 4, 4, 16, 24
 
 # A config gets those of these keys that it has.
@@ -39,12 +44,15 @@ _MAMBA = {"hidden_size": HIDDEN, "mamba_n_heads": 8, "mamba_d_head": 16, "mamba_
 _SPECIAL = {
     "bamba": {**_MAMBA, "attn_layer_indices": [1, 3]},
     "falcon_h1": {**_MAMBA, "mamba_d_ssm": 128},
+    "gpt_bigcode": {"num_key_value_heads": 1},
     "gpt_neo": {"num_layers": LAYERS, "attention_types": [[["global", "local"], 2]], "window_size": WINDOW},
     "granitemoehybrid": {**_MAMBA, "num_hidden_layers": LAYERS, "layer_types": ["mamba", "attention"] * 2},
     "lfm2_moe": {"num_hidden_layers": LAYERS, "layer_types": ["conv", "full_attention"] * 2},
+    "lfm2": {"num_hidden_layers": LAYERS, "layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"hidden_size": HIDDEN, "num_heads": 8, "head_dim": 16, "residual_in_fp32": False},
     "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 8, "chunk_size": 16},
     "kolibri1_1": {"index_num_heads": 1},
+    "youtu": {"pad_token_id": None},  # transformers would zero that row of the tied head whenever it loads the model
 }
 
 
@@ -55,13 +63,14 @@ def tiny_config(model_type, **overrides):
         key: value
         for key, value in _SMALL.items()
         if (key in vars(default) or key in default.attribute_map)
+        and default.attribute_map.get(key) not in overrides  # or this other name for the key would win
         and not isinstance(getattr(config_class, key, None), property)
     }
     if getattr(default, "sliding_window", None):
         keys["sliding_window"] = WINDOW
     if "kv_lora_rank" in keys:
         keys["num_key_value_heads"] = HEADS
-    return config_class(**keys | _SPECIAL.get(model_type, {}) | overrides)
+    return config_class(**copy.deepcopy(keys | _SPECIAL.get(model_type, {}) | overrides))
 
 
 def save_plain_model(model_type, folder, **overrides):
@@ -74,6 +83,25 @@ def save_plain_model(model_type, folder, **overrides):
     randomize(model)
     model.save_pretrained(folder)
     return Path(folder)
+
+
+class NoTinyConfig(Exception):
+    pass
+
+
+def save_working_model(model_type, folder):
+    """As `save_plain_model`, for a type whose tiny config may not even run in plain transformers."""
+    try:
+        logprobs(AutoModelForCausalLM.from_pretrained(save_plain_model(model_type, folder)), range(3, 9))
+    except Exception as error:
+        raise NoTinyConfig(model_type) from error
+    return Path(folder)
+
+
+def convert_with_oracle(plain_folder):
+    """An mHC checkpoint with random mHC tensors beside the plain one, and its oracle."""
+    convert(plain_folder, folder := plain_folder.with_name("mhc"))
+    return folder, load_any_oracle(plain_folder, folder, randomize_mhc(folder))
 
 
 def randomize_mhc(folder):

@@ -33,7 +33,7 @@ class Structure(NamedTuple):
     sites: list[Sites]  # for each layer
 
 
-def _empty_model(backbone: Backbone, config: PreTrainedConfig) -> PreTrainedModel:
+def empty_model(backbone: Backbone, config: PreTrainedConfig) -> PreTrainedModel:
     """The plain model on the meta device, where it takes no memory."""
     config = copy.deepcopy(config)
     config._attn_implementation = config._experts_implementation = "eager"
@@ -47,7 +47,7 @@ def find_structure(backbone: Backbone, config: PreTrainedConfig) -> Structure:
         raise CheckpointError(f"config.json: num_hidden_layers is {layers!r}; expected 1 to {MAX_LAYERS}")
     survey = _Survey(getattr(config, "hidden_size", 0))
     try:
-        return survey.run(_empty_model(backbone, config).bfloat16())  # in which a cast to fp32 shows
+        return survey.run(empty_model(backbone, config).bfloat16())  # in which a cast to fp32 shows
     except Exception as error:  # the backbone's code, which may fail with any type
         reason = str(error).replace("'Residual' object has no attribute", "the residual is asked for")
         raise CheckpointError(f"{backbone.model_type} cannot carry mHC: {survey.place}, {reason}") from error
@@ -67,10 +67,10 @@ class _Survey:
         for layer in self._layers:
             for name, module in layer.named_modules():
                 module.forward = partial(self._call_module, name) if name else partial(self._call_layer, layer)
-        model.config._attn_implementation = "unused"  # for which transformers makes no masks
-        with _ZeroForUnknown():
+        model.config.sliding_window = 2  # some models make this mask even when they have no window
+        with ZeroForUnknown():
             # Not through __call__, which vLLM replaces, on the class, with one that compiles.
-            _enclosing_model(model, path).forward(input_ids=torch.zeros(1, 2).long().to("meta"), use_cache=False)
+            enclosing_model(model, path).forward(input_ids=torch.zeros(1, 2).long().to("meta"), use_cache=False)
         if len(self._sites) < len(self._layers):
             raise TypeError("not every layer is run")
         decoder, _, layers = path.rpartition(".")
@@ -126,13 +126,13 @@ def _find_layers(model: nn.Module) -> tuple[str, nn.ModuleList]:
     return max(lists, key=lambda named: sum(parameter.numel() for parameter in named[1].parameters()))
 
 
-def _enclosing_model(model: PreTrainedModel, path: str) -> PreTrainedModel:
+def enclosing_model(model: PreTrainedModel, path: str) -> PreTrainedModel:
     while not isinstance(module := model.get_submodule(path), PreTrainedModel):
         path = path.rpartition(".")[0]
     return module
 
 
-class _ZeroForUnknown(TorchFunctionMode):
+class ZeroForUnknown(TorchFunctionMode):
     """Meta tensors have no values, but the code before the layers may ask for some."""
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:

@@ -16,7 +16,8 @@ from vllm_mhc.hf.config import MhcConfig
 from vllm_mhc.hf.registry import require_config_class
 from vllm_mhc.log import logger
 from vllm_mhc.model_executor.architectures import DENSE, MOE, NATIVE
-from vllm_mhc.model_executor.differences import NATIVE_SETTINGS, native_differences, refuse_foreign_maths
+from vllm_mhc.model_executor.differences import NATIVE_SETTINGS, native_differences, native_rope, refuse_foreign_maths
+from vllm_mhc.model_executor.support import cannot_run, rope_limit
 from vllm_mhc.versions import VLLM_RELEASES, release_of
 
 if TYPE_CHECKING:
@@ -47,9 +48,13 @@ def route(model_config: ModelConfig, describe: Callable[[], ModelArchitectureCon
         logger.info("Serving %s on vLLM's Transformers backend: %s", model_config.model, reason)
         config.architectures = [MOE if describe().num_experts else DENSE]
         model_config.model_impl = "auto"  # or vLLM would take its own class for that backend, which has no mHC
+        _refuse_obstacles(config, describe())
     else:
+        config.rope_parameters = native_rope(config)
         config.update(NATIVE_SETTINGS.get(config.model_type, {}))
         config.architectures = [NATIVE[config.model_type]]
+    if model_config.max_model_len in (None, -1) and (limit := rope_limit(config)):
+        model_config.max_model_len = limit
     config._is_routed = True
 
 
@@ -83,6 +88,13 @@ def _require_transformers_backend(model_config: ModelConfig, reason: str) -> Non
     if release is not None and not release.any_backbone:
         usable = " or ".join(name for name, other in VLLM_RELEASES.items() if other.any_backbone)
         raise CheckpointError(f"{model_config.model} needs the Transformers backend of vLLM {usable}: {reason}")
+
+
+def _refuse_obstacles(config: PreTrainedConfig, in_vllm: ModelArchitectureConfig) -> None:
+    from vllm_mhc.model_executor.obstacles import find_obstacle  # which needs a transformers as new as that backend
+
+    if obstacle := find_obstacle(config, in_vllm):
+        raise cannot_run(config.model_type, obstacle)
 
 
 def refuse_bypass(model_config: ModelConfig, architectures: Collection[str], implementations: Collection[str]) -> None:

@@ -4,12 +4,16 @@ The layers are transformers' own, as in training. Here a post waits across layer
 RMSNorm runs inside the seam, so each block costs one fused kernel.
 """
 
+import copy
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import AttentionInterface
+from transformers.pytorch_utils import Conv1D
 from vllm.config import VllmConfig
 from vllm.model_executor.models import transformers as backend
 from vllm.model_executor.models.transformers.layers import GemmaRMSNorm, RMSNorm
@@ -17,13 +21,23 @@ from vllm.model_executor.offloader import NoopOffloader, get_offloader
 from vllm.sequence import IntermediateTensors
 
 from vllm_mhc.configs.layout import MhcLayout
-from vllm_mhc.errors import CheckpointError
 from vllm_mhc.hf.layers import LayerForward, add_modules, enter_layer, give_h_in, leave_last_layer
 from vllm_mhc.hf.residual import Residual
 from vllm_mhc.hf.structure import Structure, find_structure
 from vllm_mhc.model_executor.decoder import empty_streams
+from vllm_mhc.model_executor.dry_run import find_experts
+from vllm_mhc.model_executor.support import cannot_run
 from vllm_mhc.model_executor.trained_weights import TrainedWeights
 from vllm_mhc.nn import Streams
+
+
+def _attend_by_head(module: nn.Module, query: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    """vLLM returns (T, H * D). transformers' interface promises (1, T, H, D), and GPT-2 counts on it."""
+    output, _ = backend.vllm_attention_forward(module, query, *args, **kwargs)
+    return output.unflatten(-1, (query.shape[1], -1))[None], None
+
+
+AttentionInterface.register("vllm_mhc", _attend_by_head)
 
 
 class _MhcCausalLM(TrainedWeights, backend.TransformersForCausalLM):
@@ -35,6 +49,8 @@ class _MhcCausalLM(TrainedWeights, backend.TransformersForCausalLM):
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
+        if self.text_config._attn_implementation == "vllm":
+            self.text_config._attn_implementation = "vllm_mhc"
         self.make_empty_intermediate_tensors = partial(empty_streams, self._layout)
         self._to_send: list[Tensor] = []
         if not self.pp_group.is_first_rank:  # a buffer, because CUDA graphs keep the addresses that they captured
@@ -49,11 +65,25 @@ class _MhcCausalLM(TrainedWeights, backend.TransformersForCausalLM):
         self._structure = find_structure(backbone, self.config)
         super()._patch_config()
 
+    def _create_output_head(self) -> Any:
+        """Where vLLM cannot run a model's head, it guesses one from `logit_scale`. A NaN there marks the guess."""
+        self.text_config = copy.copy(self.config)
+        self.text_config.logit_scale = math.nan
+        head = super()._create_output_head()
+        self.text_config = self.config
+        if math.isnan(head.scale):
+            raise cannot_run(self.config.model_type, "vLLM cannot run its output head, and would guess it")
+        return head
+
     def replace_modules(self) -> None:
         layers = self._decoder_layers
         holders = (module for module in self.model.modules() if getattr(module, self._structure.layers, None) is layers)
         if layers is None or (decoder := next(holders, None)) is None:
-            raise CheckpointError(f"vLLM's Transformers backend does not find the layers of {self.config.model_type}")
+            raise cannot_run(self.config.model_type, "vLLM does not find its layers")
+        if self.tp_group.world_size > 1 and any(isinstance(module, Conv1D) for module in layers.modules()):
+            raise cannot_run(self.config.model_type, "vLLM cannot split its Conv1D layers for tensor parallelism")
+        for block, _ in find_experts(layers):
+            _keep_router(block)
         indices = range(self.start_layer, self.end_layer)
         for index in indices:  # first, as an offloader wraps the forward that it finds
             layers[index].forward = self._layer_forward(decoder, layers[index], index)
@@ -61,7 +91,7 @@ class _MhcCausalLM(TrainedWeights, backend.TransformersForCausalLM):
         add_modules(decoder, self._structure, self._layout, indices)
         for index in indices:
             if f"model.{self._layer_names[index]}" in self.fusers:
-                raise CheckpointError(f"vLLM rewrites the layers of {self.config.model_type}, which would drop mHC")
+                raise cannot_run(self.config.model_type, "vLLM rewrites its layers, which would drop mHC")
             for site, readers in self._structure.sites[index].items():
                 _connect_readers(layers[index], site, readers)
 
@@ -112,6 +142,16 @@ class _MhcCausalLM(TrainedWeights, backend.TransformersForCausalLM):
         state = output[0] if type(output) is tuple else output
         if not (isinstance(state, Tensor) and state.dim() == 3):  # past the exit, which has recorded them
             self._aux_hidden_states.append(enter_layer(self._layout.streams, state).mean())
+
+
+def _keep_router(block: nn.Module) -> None:
+    """vLLM swaps a router that looks familiar for its own, and guesses its options from the config's keys.
+
+    It leaves alone one that has a tensor which it does not know.
+    """
+    for module in block.children():
+        if "weight" in module._parameters:
+            module.register_buffer("_as_trained", torch.empty(0), persistent=False)
 
 
 def _connect_readers(layer: nn.Module, site: str, readers: list[str]) -> None:
