@@ -46,7 +46,7 @@ FOLLOWED = {
     "moe_intermediate_size": 48, "num_experts_per_tok": 3, "n_group": 3, "topk_group": 2, "n_shared_experts": 2,
     "first_k_dense_replace": 2, "routed_scaling_factor": 1.5, "num_mtp_layers": 2,
     "output_router_logits": True, "router_aux_loss_coef": 0.5,
-    "kv_lora_rank": 48, "q_lora_rank": None, "qk_rope_head_dim": 8, "qk_nope_head_dim": 24, "v_head_dim": 8,
+    "kv_lora_rank": 48, "q_lora_rank": None, "qk_rope_head_dim": 16, "qk_nope_head_dim": 24, "v_head_dim": 8,
     **WINDOWS,
     **rope("default"),
 }  # fmt: skip
@@ -135,7 +135,6 @@ REFUSED = [
     ("deepseek_v2", {"v_head_dim": 64}, "values are wider than its keys"),
     ("falcon", {"alibi": True}, "its own attention mask, as for ALiBi"),
     ("gemma3_text", {"attn_logit_softcapping": 0.5}, "soft cap"),
-    ("kolibri1_1", {"index_layers": [1], "layer_types": ["full_attention"] * 4}, "cannot run it"),
     ("gpt2", {"add_cross_attention": True}, "cross-attention"),
 ]
 

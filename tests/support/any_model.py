@@ -51,7 +51,7 @@ _SPECIAL = {
     "lfm2": {"num_hidden_layers": LAYERS, "layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"hidden_size": HIDDEN, "num_heads": 8, "head_dim": 16, "residual_in_fp32": False},
     "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 8, "chunk_size": 16},
-    "kolibri1_1": {"index_num_heads": 1},
+    "kolibri1_1": {"index_num_heads": 1, "num_hidden_layers": 5},  # its fifth layer is the first with an indexer
     "youtu": {"pad_token_id": None},  # transformers would zero that row of the tied head whenever it loads the model
 }
 
