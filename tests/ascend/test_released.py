@@ -7,8 +7,9 @@ import torch
 
 from tests.model_executor.released import fixtures
 from tests.model_executor.released import layers as harness
-from tests.model_executor.released.layers import LAYERS, SPECS, assert_matches, embeddings, expand, make_config
+from tests.model_executor.released.layers import LAYERS, SPECS, assert_matches, embeddings, expand
 from vllm_mhc.kernels import reference
+from vllm_mhc.kernels.ascend import releases
 from vllm_mhc.kernels.backend import Problem
 from vllm_mhc.kernels.check import make_sample
 from vllm_mhc.model_executor.released.families import GLM, V4, V41
@@ -21,6 +22,17 @@ BLOCKS = 2 * LAYERS
 PACKAGES = {V4: "deepseek_v4", V41: "deepseek_v41", GLM: "glm5next"}
 families = pytest.mark.parametrize("family", PACKAGES, ids=PACKAGES.values())
 pytestmark = pytest.mark.usefixtures("npu_worker")
+IS_0_30 = releases.is_before("vllm-ascend", 0, 35)
+
+
+def make_config(family, dtype=torch.float32):
+    config = harness.make_config(family, dtype)
+    if family is GLM and IS_0_30:  # which has other names for these
+        hf = config.model_config.hf_config
+        hf.mhc_num_residual_streams, hf.mhc_sinkhorn_iterations = hf.hc_mult, hf.hc_sinkhorn_iters
+        hf.mhc_post_mult_value = 2.0
+        del hf.hc_mult, hf.hc_sinkhorn_iters
+    return config
 
 
 @pytest.fixture
@@ -34,6 +46,11 @@ def build(monkeypatch):
         if family is V41:
             monkeypatch.setattr(module, "_engram_enabled_for_runtime", lambda *_: False)
         layer_class = module.DeepseekV4DecoderLayer if family is V4 else module.DeepseekV41DecoderLayer
+        if IS_0_30:
+            monkeypatch.setattr(module, "enable_dsa_cp", lambda: False)
+            monkeypatch.setattr(
+                layer_class, "rms_norm_cast", lambda layer, x: (layer.post_attention_layernorm(x), None)
+            )
         return harness.stack(lambda _, prefix: layer_class(config, prefix, hf), dtype)
 
     return build
@@ -58,7 +75,7 @@ def run(family, layers, x):
 @families
 def test_no_patched_name_has_moved(family):
     sites = SITES[family, "npu"]
-    assert patch(sites, SPECS[family]) == list(sites)
+    assert patch(sites, SPECS[family]) == [site for site in sites if site.is_expected()]
 
 
 @families
@@ -107,6 +124,9 @@ def test_glms_state_for_draft_models():
 
     s = make_sample(Problem(torch.device("cpu"), torch.float32, harness.STREAMS, harness.HIDDEN), tokens=5)
     patch(SITES[GLM, "npu"], SPECS[GLM])
+    if IS_0_30:  # which has no such method, and must not be given one
+        assert not hasattr(Glm5NextModel, "_aux_hidden_state")
+        return
     got = Glm5NextModel._aux_hidden_state(None, s.h_out, s.x, s.h_post.unsqueeze(-1), s.h_res)
     torch.testing.assert_close(got, reference.post(*s[:4]).mean(1))
     assert Glm5NextModel._aux_hidden_state(None, s.h_out, None, None, None) is s.h_out

@@ -77,7 +77,7 @@ def test_a_kernel_that_this_cann_lacks(as_npu, assert_refused, monkeypatch):
     as_npu("A2")
     body, _ = BODIES["_C_ascend::npu_hc_post"]
     monkeypatch.setitem(BODIES, "_C_ascend::npu_hc_post", (body, "let the real error through"))
-    assert_refused("vllm-ascend", "aclnnHcPost .* not in libopapi.so", instead="triton", kind=BackendCrashed)
+    assert_refused("vllm-ascend", "aclnnHcPost .*not in libopapi.so", instead="triton", kind=BackendCrashed)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

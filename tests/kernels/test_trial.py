@@ -1,4 +1,5 @@
 import multiprocessing
+from pathlib import Path
 
 import pytest
 
@@ -44,9 +45,10 @@ def test_a_failure_is_remembered_unless_it_is_the_machine_s(log, behaviour, kind
 
 def test_a_hang_is_ended_and_a_longer_limit_tries_again(log, monkeypatch):
     monkeypatch.setenv(envs.COMPILE_SECONDS, "0.5")
-    for behaviour in ("hang", "pass"):
+    for behaviour in ("hang", "pass"):  # the second is answered from the record
         with pytest.raises(BackendCrashed, match=r"no answer in 0\.5 s"):
             attempt(log, behaviour)
+    assert not any(Path("/proc", pid).exists() for pid in log.read_text().split())
     monkeypatch.setenv(envs.COMPILE_SECONDS, "100")
     attempt(log, "pass")
 

@@ -1,6 +1,7 @@
 """Builds and runs stacks of the real decoder layers, and computes in fp64 what they should give."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
@@ -105,7 +106,7 @@ def exact_streams(layers, x, spec):
 
 def transformers_streams(layers, x, family):
     """The same from transformers' own hyper-connection of that family."""
-    if family is V4:
+    if family is V4 or not find_spec("transformers.models.glm5_next"):  # which 5.14 lacks; the maths is the same
         from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4HyperConnection as Connection
     else:
         from transformers.models.glm5_next.modeling_glm5_next import Glm5NextTextHyperConnection as Connection

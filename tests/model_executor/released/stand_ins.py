@@ -18,7 +18,7 @@ class _StandIn(nn.Module):
     def __init__(self, *_, **__):
         super().__init__()
 
-    def forward(self, *args, **kwargs):
+    def forward(self, *args, hidden_states_fp32=None, **kwargs):  # vllm-ascend 0.30 gives its router a second copy
         (x,) = (t for t in (*args, *kwargs.values()) if isinstance(t, torch.Tensor) and t.is_floating_point())
         return self.function(x)
 
