@@ -41,7 +41,9 @@ _SMALL = {
     "rotary_dim": 8,
 }
 _MAMBA = {"hidden_size": HIDDEN, "mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 16}
+_BOTH_KINDS = {"num_hidden_layers": LAYERS, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _SPECIAL = {
+    **dict.fromkeys(("gemma3_text", "kolibri1"), _BOTH_KINDS),
     "bamba": {**_MAMBA, "attn_layer_indices": [1, 3]},
     "falcon_h1": {**_MAMBA, "mamba_d_ssm": 128},
     "gpt_bigcode": {"num_key_value_heads": 1},
