@@ -5,7 +5,9 @@ import re
 import pytest
 
 from tests.model_executor.parity import SERVER_FLAGS, assert_http_parity
-from tests.support.engine import serve
+from tests.support.any_model import save_plain_model
+from tests.support.engine import ServerExited, serve
+from vllm_mhc.tools.convert import convert
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
@@ -16,8 +18,13 @@ LAYOUTS = {
     "pipeline, Transformers backend": ("qwen3", 2, ["--pipeline-parallel-size=2", "--model-impl=transformers"]),
     "data, two API servers": ("llama", 2, ["--data-parallel-size=2", "--api-server-count=2"]),
     "expert": ("qwen3_moe", 2, ["--tensor-parallel-size=2", "--enable-expert-parallel"]),
+    "expert, Transformers backend": (
+        "qwen3_moe",
+        2,
+        ["-tp=2", "--enable-expert-parallel", "--model-impl=transformers"],
+    ),
     "sequence-parallel experts": (
-        "deepseek_v3",
+        "xing4_0",
         4,
         ["-tp=2", "-dp=2", "--api-server-count=1", "--enable-expert-parallel"],
     ),
@@ -33,3 +40,10 @@ def test_parallel_layouts_match_the_oracle(mhc_model, layout):
     with serve(model.folder, *SERVER_FLAGS, mode, *flags, env=split) as server:
         assert_http_parity(server, model.oracle())
         assert len(set(re.findall(r"pid=(\d+).*Using mHC backend", server.log))) == workers
+
+
+def test_gpt2_is_refused_under_tensor_parallelism(tmp_path):
+    convert(save_plain_model("gpt2", tmp_path / "plain"), tmp_path / "mhc")
+    flags = ("--enforce-eager", "--skip-tokenizer-init", "--tensor-parallel-size=2")
+    with pytest.raises(ServerExited, match="cannot split its Conv1D layers"), serve(tmp_path / "mhc", *flags):
+        pass

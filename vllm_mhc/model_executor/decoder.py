@@ -15,6 +15,7 @@ from vllm.model_executor.models.utils import PPMissingLayer, make_layers, maybe_
 from vllm.sequence import IntermediateTensors
 
 from vllm_mhc.configs.layout import MhcLayout
+from vllm_mhc.model_executor.token_shards import all_tokens, is_sequence_parallel, own_share, skip_all_reduce
 from vllm_mhc.nn import HyperConnection, HyperHead, Streams
 
 
@@ -26,12 +27,21 @@ class MhcDecoderLayer(nn.Module):
     input_layernorm: RMSNorm
     post_attention_layernorm: RMSNorm
 
-    def add_connections(self, layout: MhcLayout) -> None:
+    def add_connections(self, layout: MhcLayout, is_sharded: bool = False) -> None:
+        """With `is_sharded`, the streams are those of this rank's share of the tokens."""
         for norm in (self.input_layernorm, self.post_attention_layernorm):
             if not isinstance(norm, RMSNorm) or norm.variance_epsilon != layout.spec.h_in_eps:
                 raise TypeError(f"the seam applies a plain RMSNorm with eps {layout.spec.h_in_eps}, not {norm}")
         self.attn_hc = HyperConnection(layout.hidden, layout.streams, layout.spec)
         self.ffn_hc = HyperConnection(layout.hidden, layout.streams, layout.spec)
+        self.is_sharded = is_sharded
+        if is_sharded:
+            self._attention_is_partial = skip_all_reduce(self.self_attn.get_submodule("o_proj"))
+            down_proj = getattr(self.mlp, "down_proj", None)  # experts have none, and sum their own results
+            self._mlp_is_partial = down_proj is not None and skip_all_reduce(down_proj)
+            # Sequence-parallel experts work on a share anyway. This stops them from cutting it and joining it again.
+            self._mlp_takes_share = getattr(self.mlp, "is_sequence_parallel", False)
+            setattr(self.mlp, "is_sequence_parallel", False)  # noqa: B010
 
     def attend(self, positions: Tensor, h_in: Tensor) -> Tensor:
         return self.self_attn(positions=positions, hidden_states=h_in)
@@ -39,10 +49,20 @@ class MhcDecoderLayer(nn.Module):
     def forward(self, positions: Tensor, x: Streams) -> tuple[Tensor, Streams]:
         """The MLP's output comes first, because vLLM's offloader waits for that before it reuses the weights."""
         x, h_in = _pre(self.attn_hc, x, self.input_layernorm)
-        x = x.post(self.attend(positions, h_in))
+        x = x.post(self._attention_block(positions, h_in))
         x, h_in = _pre(self.ffn_hc, x, self.post_attention_layernorm)
-        h_out = self.mlp(h_in)
+        h_out = self._mlp_block(positions, h_in)
         return h_out, x.post(h_out)
+
+    def _attention_block(self, positions: Tensor, h_in: Tensor) -> Tensor:
+        if not self.is_sharded:
+            return self.attend(positions, h_in)
+        return own_share(self.attend(positions, all_tokens(h_in, positions)), self._attention_is_partial)
+
+    def _mlp_block(self, positions: Tensor, h_in: Tensor) -> Tensor:
+        if not self.is_sharded or self._mlp_takes_share:
+            return self.mlp(h_in)
+        return own_share(self.mlp(all_tokens(h_in, positions)), self._mlp_is_partial)
 
 
 def _pre(connection: HyperConnection, x: Streams, norm: RMSNorm) -> tuple[Streams, Tensor]:
@@ -70,11 +90,12 @@ class MhcModel(nn.Module):
         self.quant_config = vllm_config.quant_config
         self.layout = layout = config.mhc_layout()
         self.aux_hidden_state_layers: tuple[int, ...] = ()
+        self.is_sharded = is_sequence_parallel(vllm_config)
         stage = get_pp_group()
 
         def build_layer(prefix: str) -> MhcDecoderLayer:
             layer = self.layer_class(vllm_config=vllm_config, prefix=prefix)
-            layer.add_connections(layout)
+            layer.add_connections(layout, self.is_sharded)
             return layer
 
         shares_embeddings = stage.is_last_rank and (config.tie_word_embeddings or vllm_config.speculative_config)
@@ -107,23 +128,29 @@ class MhcModel(nn.Module):
         intermediate_tensors: IntermediateTensors | None = None,
         inputs_embeds: Tensor | None = None,
     ) -> Tensor | IntermediateTensors | tuple[Tensor, list[Tensor]]:
+        def share(rows: Tensor) -> Tensor:
+            return own_share(rows, False) if self.is_sharded else rows
+
+        def whole(rows: Tensor) -> Tensor:
+            return all_tokens(rows, positions) if self.is_sharded else rows
+
         if get_pp_group().is_first_rank:
             embeddings = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-            x = Streams.expand(embeddings, self.layout.streams)
+            x = Streams.expand(share(embeddings), self.layout.streams)
         else:
             assert intermediate_tensors is not None
-            x = Streams(intermediate_tensors["hidden_states"])
+            x = Streams(share(intermediate_tensors["hidden_states"]))
 
         # EAGLE's drafts take D-wide states: the mean of the streams.
-        aux_hidden_states = [x.mean()] if self.start_layer in self.aux_hidden_state_layers else []
+        aux_hidden_states = [whole(x.mean())] if self.start_layer in self.aux_hidden_state_layers else []
         for done, layer in enumerate(islice(self.layers, self.start_layer, self.end_layer), self.start_layer + 1):
             _, x = layer(positions, x)
             if done in self.aux_hidden_state_layers:
-                aux_hidden_states.append(x.mean())
+                aux_hidden_states.append(whole(x.mean()))
 
         if not get_pp_group().is_last_rank:
-            return IntermediateTensors({"hidden_states": x.tensor()})
-        hidden_states = self.norm(self.hc_head(x) if self.layout.spec.exit == "head" else x.mean())
+            return IntermediateTensors({"hidden_states": whole(x.tensor())})
+        hidden_states = whole(self.norm(self.hc_head(x) if self.layout.spec.exit == "head" else x.mean()))
         return (hidden_states, aux_hidden_states) if aux_hidden_states else hidden_states
 
 

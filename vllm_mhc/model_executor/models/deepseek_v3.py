@@ -2,7 +2,6 @@
 
 from torch import Tensor, nn
 from vllm.config import VllmConfig
-from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.models import deepseek_v2
 
@@ -24,12 +23,7 @@ class MhcDeepseekV3DecoderLayer(MhcDecoderLayer, deepseek_v2.DeepseekV2DecoderLa
         set_latent_norm_eps(self.self_attn)
 
     def attend(self, positions: Tensor, h_in: Tensor) -> Tensor:
-        h_out = self.self_attn(positions, h_in, None)
-        # With sequence-parallel MoE, vLLM leaves this sum to its own layer, which shards the residual.
-        # Our streams stay whole, and the MoE block shards its input by itself.
-        if getattr(self, "use_sequence_parallel_moe", False):
-            return tensor_model_parallel_all_reduce(h_out)
-        return h_out
+        return self.self_attn(positions, h_in, None)
 
 
 class MhcDeepseekV3Model(MhcModel, deepseek_v2.DeepseekV2Model):
@@ -49,6 +43,7 @@ class MhcDeepseekV3Model(MhcModel, deepseek_v2.DeepseekV2Model):
 
 
 class MhcDeepseekV3ForCausalLM(TrainedWeights, deepseek_v2.DeepseekV3ForCausalLM):
+    supports_hc_sp = True
     model_cls = MhcDeepseekV3Model
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:

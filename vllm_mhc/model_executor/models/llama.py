@@ -22,6 +22,8 @@ class MhcLlamaModel(MhcModel, llama.LlamaModel):
 
 
 class MhcLlamaForCausalLM(TrainedWeights, llama.LlamaForCausalLM):
+    supports_hc_sp = True
+
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         self.init_mhc(vllm_config)

@@ -18,6 +18,8 @@ class MhcQwen3Model(MhcModel, qwen3.Qwen3Model):
 
 
 class MhcQwen3ForCausalLM(TrainedWeights, qwen3.Qwen3ForCausalLM):
+    supports_hc_sp = True
+
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         build_causal_lm(self, MhcQwen3Model, vllm_config, prefix)
         self.init_mhc(vllm_config)

@@ -16,6 +16,8 @@ class MhcQwen3MoeModel(MhcModel, qwen3_moe.Qwen3MoeModel):
 
 
 class MhcQwen3MoeForCausalLM(TrainedWeights, qwen3_moe.Qwen3MoeForCausalLM):
+    supports_hc_sp = True
+
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         if vllm_config.model_config.hf_config.mlp_only_layers:
             self.packed_modules_mapping["gate_up_proj"] = ["gate_proj", "up_proj"]
