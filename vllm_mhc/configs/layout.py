@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from vllm_mhc.configs.rotation import ROTATED_KEY
 from vllm_mhc.configs.spec import MAX_HIDDEN, MAX_STREAMS, MIN_STREAMS, MhcSpec
 from vllm_mhc.errors import CheckpointError
 
@@ -81,7 +82,9 @@ def _check_keys(config: Mapping[str, Any]) -> None:
             raise CheckpointError(f"config.json: {key} is missing")
     if type(version := config[VERSION_KEY]) is not int or version != FORMAT_VERSION:
         raise CheckpointError(f"config.json: {VERSION_KEY} is {version!r}; this vllm-mhc reads {FORMAT_VERSION}")
-    known = {*_REQUIRED_KEYS, *_SPEC_KEYS}
+    if type(config.get(ROTATED_KEY, False)) is not bool:
+        raise CheckpointError(f"config.json: {ROTATED_KEY} is {config[ROTATED_KEY]!r}; expected true or false")
+    known = {*_REQUIRED_KEYS, *_SPEC_KEYS, ROTATED_KEY}
     for key in config:
         if is_mhc_key(key) and key not in known:
             raise CheckpointError(f"config.json: {key!r} is not an mHC option; known are {', '.join(sorted(known))}")

@@ -25,8 +25,8 @@ _QUANTISED_PART = re.compile(r"(\.weight\.[\w.]+|\.\w+)$")
 _QUANTISED_EXPERTS = re.compile(r"_(blocks|scales|scale|scale_inv)$")
 _PACKED = re.compile(r"(qweight|_packed|_blocks)$")
 _SCALE = re.compile(r"scale|absmax|SCB")
-# And some tensors that are part of no weight: the KV cache's scales, and rotations around a module.
-_QUANTISER_OWN = re.compile(r"\.((kv?|v|q|prob|fa_[qkv])[._](scale|offset|zero_point)|\w+_(in|out)put\.weight)$")
+# And some tensors that are part of no weight: the KV cache's scales, and rotations.
+_QUANTISER_OWN = re.compile(r"\.((kv?|v|q|prob|fa_[qkv])[._](scale|offset|zero_point)|\w+_(in|out)put\.weight)$|^rot\.")
 
 
 def is_left_over(model: Any, name: str, is_quantised: bool) -> bool:

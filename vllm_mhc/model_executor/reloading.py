@@ -6,6 +6,7 @@ vLLM tells a model of a reload only once it has begun to rebuild the layers, so 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -81,8 +82,11 @@ class Folder:
     def name_damaged_shard(self) -> None:
         """safetensors says what is wrong with a file, but not which file."""
         model, revision = self._model_config.model, self._model_config.revision
-        folder = model if Path(model).is_dir() else snapshot_download(model, revision=revision, local_files_only=True)
-        for shard in sorted(Path(folder).glob("*.safetensors")):
+        with suppress(OSError, ValueError):  # a folder, or a model from elsewhere than Hugging Face
+            model = (
+                model if Path(model).is_dir() else snapshot_download(model, revision=revision, local_files_only=True)
+            )
+        for shard in sorted(Path(model).glob("*.safetensors")):
             try:
                 safe_open(shard, "pt")
             except SafetensorError as error:

@@ -1,9 +1,11 @@
 """The checkpoint to convert: a folder, or a hub repo of which only the needed files are downloaded."""
 
 import glob
+import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
@@ -12,14 +14,15 @@ from vllm_mhc.tools.json_text import parse_object
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
-_SINGLE_SHARD = "model.safetensors"
-_INDEXES = (INDEX, "quant_model_weights.safetensors.index.json")  # the second is ModelSlim's, for Ascend
+# In the order that they are looked for, which is transformers'. The last two are ModelSlim's, for Ascend.
+_WEIGHTS = ("model.safetensors", INDEX, "quant_model_weights.safetensors.index.json", "quant_model_weights.safetensors")
+_MODELSLIM_DESCRIPTION = "quant_model_description.json"
 
 QUANTISATION_FILES = (
     "quantize_config.json",
     "quant_config.json",
     "hf_quant_config.json",
-    "quant_model_description.json",
+    _MODELSLIM_DESCRIPTION,
 )
 _ADAPTER = "adapter_config.json"
 
@@ -28,7 +31,7 @@ _SIDE_FILES = (
     *("tokeniz*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
     *("tekken.json", "tiktoken.model", "*piece*.model"),
     *("chat_template.*", "additional_chat_templates/*", "generation_config.json"),
-    *QUANTISATION_FILES,
+    *(*QUANTISATION_FILES, "optional/*"),
     *("LICENSE*", "NOTICE*", "USE_POLICY*"),
 )
 
@@ -39,6 +42,11 @@ class Stored(NamedTuple):
     dtype: str  # as safetensors names it
 
 
+def _uses_modelscope() -> bool:
+    """vLLM's own switch, read here so that the commands do not need vLLM."""
+    return os.environ.get("VLLM_USE_MODELSCOPE", "").strip().lower() in ("1", "true")
+
+
 class Source:
     """Reads the config at once, so that a model can be refused before its weights are downloaded."""
 
@@ -46,6 +54,7 @@ class Source:
         self.name = name
         self.folder = Path(name).expanduser()
         self._on_hub = not self.folder.exists()
+        self._hub = "modelscope" if _uses_modelscope() else "huggingface_hub"
         self._revision = revision
         if revision and not self._on_hub:
             raise CheckpointError(f"--revision is for hub repos, but {name} is a local path")
@@ -57,15 +66,30 @@ class Source:
     def _fetch(self, patterns: Sequence[str]) -> None:
         if not self._on_hub:
             return
-        from huggingface_hub import snapshot_download
-
         try:
-            self.folder = Path(snapshot_download(self.name, revision=self._revision, allow_patterns=list(patterns)))
-        except (OSError, ValueError) as error:
-            raise CheckpointError(
-                f"{self.name} is not a folder, and fetching it from the hub failed: {error}"
-            ) from None
-        self._revision = self.folder.name  # the commit, so that every file comes from the same one
+            download = resolve_name(f"{self._hub}:snapshot_download")
+            self.folder = Path(download(self.name, revision=self._revision, allow_patterns=list(patterns)))
+        except Exception as error:  # each hub has errors of its own
+            raise CheckpointError(f"{self.name} is not a folder, and {self._hub} could not fetch it: {error}") from None
+        if self._hub == "huggingface_hub":
+            self._revision = self.folder.name  # the commit, so that every file comes from the same one
+
+    def for_transformers(self) -> str:
+        """What to give `from_pretrained`, which knows of Hugging Face's hub only."""
+        if not self._on_hub or self._hub == "huggingface_hub":
+            return self.name
+        self.tensors()
+        self.side_files()
+        return str(self.folder)
+
+    def file(self, name: object) -> Path:
+        """A file that another of the model's files names."""
+        self._fetch([glob.escape(name := _inside_folder(name, self.name))])
+        return self.folder / name
+
+    def modelslim_description(self) -> dict[str, Any]:
+        path = self.file(_MODELSLIM_DESCRIPTION)
+        return parse_object(path.read_bytes(), path.name) if path.exists() else {}
 
     def side_files(self) -> list[Path]:
         """The tokenizer, chat template, generation defaults, quantisation settings and licence."""
@@ -74,23 +98,17 @@ class Source:
 
     def tensors(self) -> dict[str, Stored]:
         """Where each tensor is. Only the shards' headers are read."""
-        self._fetch([_ADAPTER])
-        if (self.folder / _ADAPTER).exists():
+        if self.file(_ADAPTER).exists():
             raise CheckpointError(
                 f"{self.name} holds a PEFT adapter ({_ADAPTER}), which transformers applies as it loads the model. "
                 "Merge it with merge_and_unload() and save the result"
             )
-        if chosen := self.config.get("transformers_weights"):  # transformers then reads no other file
-            self._fetch([glob.escape(_inside_folder(chosen, CONFIG))])
-            return self._indexed_tensors(chosen) if chosen.endswith(".json") else _read_headers([self.folder / chosen])
-        self._fetch([_SINGLE_SHARD, *_INDEXES])
-        if (self.folder / _SINGLE_SHARD).exists():  # transformers also prefers it to an index
-            return _read_headers([self.folder / _SINGLE_SHARD])
-        for index in _INDEXES:
-            if (self.folder / index).exists():
-                return self._indexed_tensors(index)
+        chosen = self.config.get("transformers_weights")  # transformers then reads no other file
+        for name in [chosen] if str(chosen).endswith((".safetensors", ".json")) else _WEIGHTS:
+            if (path := self.file(name)).exists():
+                return self._indexed_tensors(str(name)) if path.suffix == ".json" else _read_headers([path])
         raise CheckpointError(
-            f"{self.name} has neither {_SINGLE_SHARD} nor {INDEX}. "
+            f"{self.name} has neither {_WEIGHTS[0]} nor {INDEX}. "
             "If its weights are in another format, load it in transformers and call save_pretrained"
         )
 

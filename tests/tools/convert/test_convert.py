@@ -44,6 +44,14 @@ def test_each_backbone_keeps_its_function_tensors_and_tokenizer(family, tmp_path
     assert (after(TEXT).input_ids, after.chat_template) == (before(TEXT).input_ids, before.chat_template)
 
 
+def test_a_mistral_with_layer_types_is_converted_as_transformers_reads_it(tmp_path, dest):
+    """Ministral-8B is published like this."""
+    source = save_tiny_model("mistral", tmp_path / "source", num_hidden_layers=2, sliding_window=4, head_dim=16)
+    edit_config(source, layer_types=["full_attention", "sliding_attention"])
+    convert(source, dest)
+    torch.testing.assert_close(logprobs(load(dest), TOKENS), logprobs(load(source), TOKENS), atol=1e-4, rtol=0)
+
+
 def test_a_tokenizer_that_does_not_name_its_class_keeps_its_ids(source, dest):
     """As in folders that the first release wrote."""
     convert(source, dest)

@@ -22,6 +22,7 @@ from vllm_mhc.nn.initial import EXACT_HC_EPS
 from vllm_mhc.nn.modules import MhcModule
 from vllm_mhc.tools.convert.destination import require_absent, staged
 from vllm_mhc.tools.convert.naming import recognise
+from vllm_mhc.tools.convert.rotation import match_rotation
 from vllm_mhc.tools.convert.shards import backbone_shards, new_shard, write_shards
 from vllm_mhc.tools.convert.source_config import backbone_keys, find_backbone, require_causal_lm
 from vllm_mhc.tools.convert.tokenizer import name_tokenizer_class
@@ -72,11 +73,12 @@ def convert(
         raise missing_tensors(lacking)
 
     layout = model.config.mhc_layout()
+    keys |= match_rotation(origin, {**origin.config, **overrides}, mhc, layout.hidden)
     shards = [*backbone_shards(tensors, names), new_shard(mhc)]
     with staged(dest, sum(shard.size for shard in shards)) as folder:
         for path in side_files:
             target = folder / path.relative_to(origin.folder)
-            target.parent.mkdir(exist_ok=True)
+            target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, target)
         name_tokenizer_class(folder, plain)
         write_shards(shards, folder)

@@ -67,5 +67,7 @@ def _has_no_effect(backbone: Backbone, keys: Mapping[str, Any], key: str, config
 def require_causal_lm(keys: Mapping[str, Any], backbone: Backbone) -> None:
     expected = [backbone.model_class.__name__]
     architectures = keys.get("architectures") or expected
+    if backbone.model_type == "ministral" and architectures == ["MistralForCausalLM"]:  # see _model_type
+        return
     if str(architectures).lower() != str(expected).lower():  # early Llama configs have LLaMAForCausalLM
         raise CheckpointError(f"config.json: architectures is {architectures!r}; expected {expected}")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from vllm_mhc.configs.layout import is_mhc_key
+from vllm_mhc.configs.layout import VERSION_KEY, is_mhc_key
 from vllm_mhc.configs.spec import MhcSpec
 from vllm_mhc.errors import CheckpointError
 from vllm_mhc.hf.audit import TensorAudit
@@ -21,7 +21,7 @@ def trained_keys(
     """The mHC keys: what the config states comes first, then what the tensors show and what their naming implies."""
     defaults = {"hc_sinkhorn_iters": MhcSpec.num_iters, "hc_eps": MhcSpec.hc_eps}
     keys = {**defaults, "hc_mult": _streams(hidden, naming, tensors), **naming.options, **config}
-    if "hc_transpose_res" not in keys:
+    if "hc_transpose_res" not in keys and VERSION_KEY not in keys:  # our own format has a default
         raise CheckpointError(
             f"{naming.scheme} names do not settle how the mixing matrix C was applied. Pass --orientation transposed "
             "for x'[i] = sum_j C[j,i] x[j], as in DeepSeek-V4, or --orientation direct for x'[i] = sum_j C[i,j] x[j]"

@@ -55,6 +55,7 @@ def verify(
     """`engine_args` go to vLLM's `LLM`, and `device_map` to transformers."""
     if "dtype" in (engine_args := engine_args or {}):
         raise ValueError("give the dtype with --dtype, so that both sides and the tolerances follow it")
+    model = Source(model).for_transformers()
     config = _load_config(model)
     if against and is_logprobs_file(against):
         if prompts:
@@ -114,7 +115,7 @@ class _Transformers:
     def __init__(
         self, name: str, served_config: Any, prompts: Path | None, max_model_len: object, device_map: str | None
     ) -> None:
-        Source(name)  # names the cause if it is no model
+        name = Source(name).for_transformers()  # which also names the cause if it is no model
         self.name, self.device_map = name, device_map
         self.config = AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
         if self.config.vocab_size != served_config.vocab_size:
