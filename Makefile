@@ -2,6 +2,7 @@ PYTHON ?= python3
 UV := .venv/bin/uv
 # Bytecode compiled at install saves most of a minute on vLLM's first start.
 INSTALL := $(UV) pip install --quiet --compile-bytecode
+ASCEND_SETUP := $(wildcard tests/ascend/requirements/*) tests/ascend/build_env.py tests/ascend/source_binding.py
 
 .PHONY: demo test venv lint test-slow test-versions test-ascend
 
@@ -25,8 +26,9 @@ test-versions: .venv-0.36/.built .venv-0.30/.built
 	.venv-0.36/bin/pytest -m "not slow" tests/model_executor tests/cpu_host
 	PYTHONPATH=.venv-0.30 .venv/bin/pytest tests/model_executor/old_vllm tests/model_executor/xing -m "not slow"
 
-test-ascend: .venv-ascend/.built .venv-triton-ascend/.built
+test-ascend: .venv-ascend/.built .venv-ascend-0.30/.built .venv-triton-ascend/.built
 	.venv-ascend/bin/pytest tests/ascend
+	.venv-ascend-0.30/bin/pytest tests/ascend
 	.venv-triton-ascend/bin/pytest tests/kernels/triton/test_compile_ascend.py
 
 $(UV):
@@ -47,8 +49,12 @@ $(UV):
 	$(INSTALL) --python .venv --no-deps --target .venv-0.30 vllm==0.30.0
 	touch $@
 
-.venv-ascend/.built: tests/ascend/requirements.txt tests/ascend/build_env.py
-	$(PYTHON) tests/ascend/build_env.py .venv-ascend
+.venv-ascend/.built: $(ASCEND_SETUP)
+	$(PYTHON) tests/ascend/build_env.py 0.35 .venv-ascend
+	touch $@
+
+.venv-ascend-0.30/.built: $(ASCEND_SETUP)
+	$(PYTHON) tests/ascend/build_env.py 0.30 .venv-ascend-0.30
 	touch $@
 
 .venv-triton-ascend/.built: tests/kernels/triton/requirements-ascend.txt

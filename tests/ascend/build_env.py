@@ -1,18 +1,24 @@
 """Build the environment of the Ascend tests: the real torch_npu, vLLM and vllm-ascend, on a machine with no CANN.
 
-    python tests/ascend/build_env.py .venv-ascend
+    python tests/ascend/build_env.py 0.35 .venv-ascend
 
-Needs Linux, Python 3.11, gcc and binutils, and a pip that finds the CPU build of torch.
+Needs Linux, Python 3.11, gcc, g++ and binutils.
 """
 
 import argparse
+import os
 import re
 import subprocess
 import venv
 from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from source_binding import build_binding
 
 HERE = Path(__file__).resolve().parent
-TORCH = "torch==2.13.0"
+BUILD_TOOLS = ("setuptools==84.2.1", "setuptools-scm==8.3.1", "wheel==0.45.1")
+# vllm-ascend's own settings for building it without CANN.
+WITHOUT_CANN = {"SOC_VERSION": "ascend910b1", "COMPILE_CUSTOM_KERNELS": "0"}
 
 # Where each vendor package's binaries look for the libraries that they need.
 SEARCH_FOLDERS = ("torch_npu.libs", "vllm_ascend/lib")
@@ -68,15 +74,28 @@ def link_cann_stand_in(site):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("release", choices=("0.30", "0.35"))
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
-    venv.create(folder, with_pip=True, symlinks=True)
-    python = folder / "bin" / "python"
-    install = (python, "-m", "pip", "install", "--quiet")
-    run(*install, TORCH)
-    run(*install, "--no-deps", "--requirement", HERE / "requirements.txt")
-    run(*install, "--no-deps", "--editable", HERE.parents[1])
-    link_cann_stand_in(Path(run(python, "-c", "import sysconfig; print(sysconfig.get_path('platlib'))").strip()))
+    args = parser.parse_args()
+    requirements = HERE / "requirements" / f"{args.release}.txt"
+    pins = {line.partition("==")[0]: line.split()[0] for line in requirements.read_text().splitlines()}
+    venv.create(args.folder, with_pip=True, symlinks=True)
+    python = args.folder / "bin" / "python"
+    site = Path(run(python, "-c", "import sysconfig; print(sysconfig.get_path('platlib'))").strip())
+    os.environ.update(WITHOUT_CANN)
+
+    def pip(command, *arguments):
+        run(python, "-m", "pip", command, "--quiet", *arguments)
+
+    pip("install", pins["torch"], *BUILD_TOOLS)
+    pip("uninstall", "--yes", "triton")  # which comes with a CUDA build of torch
+    pip("install", "--no-deps", "--no-build-isolation", "--requirement", requirements)
+    pip("install", "--no-deps", "--editable", HERE.parents[1])
+    if not any(site.glob("vllm_ascend/vllm_ascend_C.*.so")):
+        with TemporaryDirectory() as folder:
+            pip("download", "--no-deps", "--no-build-isolation", "--dest", folder, pins["vllm-ascend"])
+            build_binding(next(Path(folder).iterdir()), site)
+    link_cann_stand_in(site)
     run(python, "-c", "import torch_npu, vllm_ascend.vllm_ascend_C")
 
 

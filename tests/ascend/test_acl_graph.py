@@ -74,7 +74,7 @@ def random_tokens(seed, count=BATCH):
     return torch.randint(3, 300, (count,), generator=torch.Generator().manual_seed(seed))
 
 
-@pytest.fixture(scope="module", params=["qwen3", "llama", "qwen3_moe", "deepseek_v3"])
+@pytest.fixture(scope="module", params=["qwen3", "llama", "mistral", "qwen2", "qwen3_moe", "deepseek_v3"])
 def runner(request, npu_worker, tmp_path_factory):
     checkpoint = save_mhc_model(request.param, tmp_path_factory.mktemp("model"), num_hidden_layers=LAYERS)
     with pytest.MonkeyPatch.context() as patch:

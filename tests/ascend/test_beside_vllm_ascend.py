@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 from unittest import mock
 
 import pytest
@@ -11,6 +12,7 @@ from safetensors.torch import load_file
 
 from tests.ascend.recorded_graph import give_the_cpu_graphs
 from tests.support.mhc_models import edit_tensors, save_mhc_model
+from tests.support.modelslim import rotate_as_modelslim_does
 from vllm_mhc import envs, ops
 from vllm_mhc.cli import main
 from vllm_mhc.kernels import selection
@@ -18,6 +20,7 @@ from vllm_mhc.kernels import selection
 LOAD_PLUGINS = """
 import sys
 from importlib import metadata
+from importlib.metadata import version
 from unittest import mock
 
 import torch
@@ -121,4 +124,15 @@ def test_the_doctor_reads_the_chip_and_cann_s_version(monkeypatch):
 
     monkeypatch.setattr(torch.npu, "device_count", lambda: 1)
     facts = describe_machine(torch.device("npu", 0))
-    assert (facts["chip"], facts["CANN"], facts["vllm-ascend"]) == ("Ascend910B3", "unknown", "0.35.0rc1")
+    assert (facts["chip"], facts["CANN"], facts["vllm-ascend"]) == ("Ascend910B3", "unknown", version("vllm-ascend"))
+
+
+def test_trained_tensors_on_a_rotated_backbone_load_only_once_converted(npu_worker, monkeypatch, tmp_path):
+    monkeypatch.setenv(envs.BACKEND, "reference")
+    checkpoint = save_mhc_model("llama", tmp_path)
+    rotate_as_modelslim_does(checkpoint.folder)
+    with pytest.raises(ValueError, match="--set model_type=llama --set mhc_rotated=false"):
+        npu_worker.load(checkpoint.folder, enforce_eager=True)
+    options = ["--set", "model_type=llama", "--set", "mhc_rotated=false"]
+    assert main(["convert", str(checkpoint.folder), str(tmp_path / "rotated"), *options]) == 0
+    assert_agrees(*npu_worker.load(tmp_path / "rotated", enforce_eager=True), checkpoint.oracle())

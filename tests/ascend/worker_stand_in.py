@@ -20,7 +20,12 @@ from tests.ascend.vendor_stand_ins import NPU_KERNEL
 # vllm-ascend's patches import these for its vision and linear-attention models.
 ABSENT_MODULES = ("torchvision.transforms.v2", "fla_npu.ops.ascendc")
 # Python ops that vLLM and vllm-ascend register for NPU tensors only.
-HOST_OPS = ("unified_attention_with_output", "unquantized_gemm", "npu_rotary_embedding")
+HOST_OPS = (
+    *("unified_attention_with_output", "unquantized_gemm", "npu_rotary_embedding"),
+    *("all_reduce", "all_gather", "reduce_scatter"),
+)
+# vllm-ascend sums the experts' results over the ranks in ops of its own. Those of tanh are already whole.
+EXPERT_SUMS = ("maybe_all_reduce_tensor_model_parallel", "maybe_all_reduce_shared_expert")
 # Their patterns are built from NPU tensors.
 DEVICE_BOUND_PASSES = ("fuse_norm_quant", "fuse_qknorm_rope", "fuse_muls_add")
 
@@ -66,24 +71,29 @@ def _stand_in_for_absent_modules():
 
 
 class Worker:
-    def __init__(self, folder):
-        self._folder = folder
+    def __init__(self, folder, rank):
+        self._folder, self._rank = folder, rank
+
+    def engine_config(self, model, **engine_args):
+        from vllm.engine.arg_utils import EngineArgs
+        from vllm_ascend import ascend_config, utils
+
+        ascend_config.clear_ascend_config()
+        utils._IS_MOE_MODEL = None
+        defaults = {"dtype": "bfloat16", "max_num_seqs": 8, "additional_config": {}}
+        args = EngineArgs(str(model), **defaults | engine_args)
+        args.additional_config["ascend_compilation_config"] = dict.fromkeys(DEVICE_BOUND_PASSES, False)
+        with chdir(self._folder):  # it creates folders there
+            return args.create_engine_config()
 
     def configure(self, model, **engine_args):
         """vLLM's config for a model, taken through the steps of `NPUWorker.__init__` and `init_device`."""
         from vllm import distributed
         from vllm.config import set_current_vllm_config
-        from vllm.engine.arg_utils import EngineArgs
         from vllm_ascend import ascend_config, utils
         from vllm_ascend.distributed import parallel_state
 
-        ascend_config.clear_ascend_config()
-        utils._IS_MOE_MODEL = None
-        defaults = {"dtype": "bfloat16", "max_num_seqs": 8, "additional_config": {"ascend_compilation_config": {}}}
-        args = EngineArgs(str(model), **defaults | engine_args)
-        args.additional_config["ascend_compilation_config"] |= dict.fromkeys(DEVICE_BOUND_PASSES, False)
-        with chdir(self._folder):  # it creates folders there
-            config = args.create_engine_config()
+        config = self.engine_config(model, **engine_args)
         config.device_config.device = torch.device("cpu")
         utils.register_ascend_customop(config)
         ascend_config.init_ascend_config(config)
@@ -91,8 +101,9 @@ class Worker:
         parallel_state.destroy_ascend_model_parallel()
         distributed.destroy_model_parallel()
         with set_current_vllm_config(config):
-            distributed.init_distributed_environment(1, 0, f"file://{self._folder}/rendezvous", 0, "gloo")
-            distributed.ensure_model_parallel_initialized(1, 1)
+            ranks = config.parallel_config.tensor_parallel_size
+            distributed.init_distributed_environment(ranks, self._rank, f"file://{self._folder}/rendezvous", 0, "gloo")
+            distributed.ensure_model_parallel_initialized(ranks, 1)
             parallel_state.init_ascend_model_parallel(config.parallel_config, config.engram_config)
         return config
 
@@ -107,6 +118,7 @@ class Worker:
 
 
 def _patch_vllm(enter):
+    from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
     from vllm.model_executor.models import registry
     from vllm.plugins import load_general_plugins
 
@@ -118,6 +130,10 @@ def _patch_vllm(enter):
 
     enter(mock.patch.object(registry, "_run_in_subprocess", lambda inspect: inspect()))  # a process per model is slow
     enter(mock.patch.object(AscendAttentionBackendImpl, "forward", _attend))
+    enter(mock.patch("vllm_ascend.patch.worker.patch_distributed.NPUCommunicator", DeviceCommunicatorBase))
+    exchange = mock.Mock(**{"token_dispatcher.expert_ids_per_ep_rank": None})
+    for method in ("AlltoAll", "MC2", "FusedMC2"):  # the ways in which tokens reach another rank's experts
+        enter(mock.patch(f"vllm_ascend.ops.fused_moe.moe_comm_method.{method}CommImpl", return_value=exchange))
     npu, host = (enter(torch.library._scoped_library(name, "IMPL")) for name in ("npu", "vllm"))
     npu.impl("npu_swiglu", _swiglu, "CPU")
     npu.impl("npu_mrope", _rope, "CPU")
@@ -125,12 +141,14 @@ def _patch_vllm(enter):
     host.impl("mla_forward", _mla, "CPU")
     host.impl("moe_forward", lambda h, *_: h.tanh(), "CPU")
     host.impl("moe_forward_shared", lambda h, *_: (h.tanh(), h.tanh()), "CPU")
+    for name in EXPERT_SUMS:
+        host.impl(name, lambda states, *_: states.clone(), "CPU")
     for name in HOST_OPS:
         host.impl(name, partial(_as_if_on_npu, name), "CPU")
 
 
 @contextmanager
-def start_worker(folder):
+def start_worker(folder, rank=0):
     environment = {"GLOO_SOCKET_IFNAME": "lo", "VLLM_DISABLE_COMPILE_CACHE": "1", "VLLM_CACHE_ROOT": str(folder)}
     device = {
         "NPUGraph": RecordedGraph,
@@ -145,7 +163,8 @@ def start_worker(folder):
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, environment))
         stack.enter_context(mock.patch.multiple(torch.npu, **device))
+        stack.enter_context(mock.patch.object(torch.Tensor, "npu", lambda tensor: tensor))
         _patch_vllm(stack.enter_context)
-        yield Worker(folder)
+        yield Worker(folder, rank)
         if torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()
