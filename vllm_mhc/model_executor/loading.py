@@ -12,11 +12,11 @@ from vllm.config import ParallelConfig, VllmConfig
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 from vllm.model_executor.models.utils import is_pp_missing_parameter
 
-from vllm_mhc import ops
 from vllm_mhc.configs.layout import check_mhc_tensor, missing_tensors
 from vllm_mhc.errors import CheckpointError
 from vllm_mhc.model_executor import reloading
 from vllm_mhc.model_executor.ledger import Ledger
+from vllm_mhc.model_executor.warm_up import warm_up_for
 from vllm_mhc.nn.modules import MhcModule
 
 NamedTensors = Iterable[tuple[str, Tensor]]
@@ -62,7 +62,7 @@ class CheckedWeights(nn.Module):
     def init_mhc(self, vllm_config: VllmConfig) -> None:
         self._model_config = model_config = vllm_config.model_config
         self._parallel_config = vllm_config.parallel_config
-        dtype, device = cast(torch.dtype, model_config.dtype), cast(torch.device, vllm_config.device_config.device)
+        device = cast(torch.device, vllm_config.device_config.device)
         self.load_device = torch.device(vllm_config.load_config.device or device)
         self._is_loaded = False
         self._update_audit: Audit | None = None
@@ -71,8 +71,7 @@ class CheckedWeights(nn.Module):
         for _, module in self._mhc_modules():
             # On a reload vLLM would rebuild the module from scratch, leaving garbage in any tensor that is not sent.
             module._skip_layerwise_reload = True  # type: ignore[assignment]
-            # Here, so that every compile and the start-up check come before any graph capture.
-            ops.warm_up(module.streams, module.hidden, dtype, device, module.spec)
+            warm_up_for(vllm_config, module.streams, module.hidden, device, module.spec)
         for parameter in self._mhc_parameters().values():
             parameter.requires_grad_(False).fill_(torch.nan)  # so that a value that no loader writes is found
         if model_config.enable_sleep_mode:

@@ -6,7 +6,6 @@ folder, which gets a copy of the kept files only if they match their digests.
 
 import hashlib
 import json
-import os
 import sys
 import uuid
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from typing import Any
 
 import numba
 
+from vllm_mhc import envs
 from vllm_mhc.log import logger
 
 _DIGESTS = "digests.json"
@@ -30,8 +30,7 @@ def _roots() -> list[Path]:
     """Where Numba would look, in its order."""
     if numba.config.CACHE_DIR:
         return [Path(numba.config.CACHE_DIR, "vllm-mhc")]
-    user = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return [Path(__file__).with_name("__pycache__"), Path(user, "vllm-mhc")]
+    return [Path(__file__).with_name("__pycache__"), envs.cache_folder()]
 
 
 def _digests(files: Files) -> bytes:

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from vllm_mhc import envs, ops
+from vllm_mhc import envs
 from vllm_mhc.kernels.ascend.vllm_ascend import VllmAscendBackend
 from vllm_mhc.log import logger
 from vllm_mhc.model_executor.released.families import GLM, V4, V41, Family, find_family, read_maths
 from vllm_mhc.model_executor.released.patching import Site, Switch, patch
 from vllm_mhc.model_executor.released.sites import sites_for
+from vllm_mhc.model_executor.warm_up import warm_up_for
 
 
 def take_over(vllm_config: Any) -> None:
@@ -23,7 +24,7 @@ def take_over(vllm_config: Any) -> None:
     sites, subject = sites_for(family, platform), f"{family.name} on {platform}"
 
     def warm_up() -> str:
-        return ops.warm_up(streams, config.hidden_size, model.dtype, device, spec, graphs=can_check_graphs(vllm_config))
+        return warm_up_for(vllm_config, streams, config.hidden_size, device, spec)
 
     reason = _request() or _native_fault(family, platform)
     if not sites:
@@ -48,14 +49,6 @@ def take_over(vllm_config: Any) -> None:
     taken = _names(patch(sites, spec))
     left = "the exit's weighted sum, which has no gate to compute" if family is V41 else "none"
     logger.info("mHC of %s: took %s for backend %s, because %s; left %s", subject, taken, backend, reason, left)
-
-
-def can_check_graphs(vllm_config: Any) -> bool:
-    """Whether graphs are on. Sleep mode loads a model inside a memory pool, where torch cannot start a capture."""
-    from vllm.config import CUDAGraphMode
-
-    are_on = vllm_config.compilation_config.cudagraph_mode not in (None, CUDAGraphMode.NONE)
-    return are_on and not vllm_config.model_config.enable_sleep_mode
 
 
 def _platform() -> tuple[str, str]:
