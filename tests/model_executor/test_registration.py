@@ -73,3 +73,9 @@ def test_an_untested_version_gets_one_message_and_never_an_error(monkeypatch, mh
     (message,) = mhc_log.messages
     assert "not 0.99.1" in message
     assert outcome in message
+
+
+def test_a_version_that_is_too_old_is_told_so_at_start_up(monkeypatch, mhc_log):
+    monkeypatch.setattr("vllm.__version__", "0.23.0")
+    plugin.register()
+    assert "not 0.23.0: it refuses mHC models" in mhc_log.text

@@ -7,6 +7,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 import tests.support.engine  # noqa: F401  (chooses the platform)
 from tests.support.mhc_models import edit_config
+from tests.support.tiny_models import save_tiny_model
 from vllm_mhc.errors import CheckpointError
 from vllm_mhc.model_executor import opt_in
 from vllm_mhc.tools.convert import convert
@@ -90,3 +91,20 @@ def test_xing_is_left_to_another_plugin_unless_the_flag_is_given(mhc_model, monk
     theirs, ours = (configure(mhc_model("xing4_0").folder, flag) for flag in (False, True))
     assert (theirs.architecture, type(theirs.hf_config)) == ("Xing4_0ForCausalLM", MakersConfig)
     assert (ours.architecture, ours.use_mla) == ("MhcDeepseekV3ForCausalLM", True)
+
+
+def test_on_an_old_vllm_mhc_models_are_refused_plainly_and_others_are_left_alone(edited, tmp_path, monkeypatch):
+    plain = save_tiny_model("llama", tmp_path / "plain")
+    configure(plain)  # so that vLLM has loaded its plugins before it changes its number
+    monkeypatch.setattr("vllm.__version__", "0.23.0")
+    with pytest.raises(CheckpointError, match=r"cannot serve mHC models on vLLM 0\.23\.0: it needs vLLM 0\.30 or"):
+        configure(edited("llama"))
+    assert configure(plain).architecture == "LlamaForCausalLM"
+
+
+@pytest.mark.parametrize(("version", "raised"), [("0.99.0", CheckpointError), ("0.35.0", AttributeError)])
+def test_what_moved_in_an_untested_vllm_is_blamed_on_its_version(edited, monkeypatch, version, raised):
+    monkeypatch.setattr("vllm.__version__", version)
+    monkeypatch.setattr("vllm_mhc.model_executor.routing.refuse_bypass", lambda config, *_: config.moved_away)
+    with pytest.raises(raised, match="moved_away"):
+        configure(edited("llama"))

@@ -19,6 +19,7 @@ from vllm_mhc.model_executor.architectures import is_xing_taken
 from vllm_mhc.model_executor.on_import import on_import
 from vllm_mhc.model_executor.released.families import find_family
 from vllm_mhc.model_executor.wrapping import Original, wrap
+from vllm_mhc.versions import needing_vllm
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -90,9 +91,10 @@ def _create_model_config(original: Original, engine_args: EngineArgs, *args: Any
             raise cause from None
         raise
     if _has_our_config(model_config):
-        from vllm_mhc.model_executor.support import require_supported
+        with needing_vllm():
+            from vllm_mhc.model_executor.support import require_supported
 
-        require_supported(model_config)  # in the user's own process, before any worker starts
+            require_supported(model_config)  # in the user's own process, before any worker starts
     return model_config
 
 
@@ -109,17 +111,19 @@ def _get_model_arch_config(original: Original, model_config: ModelConfig, *args:
     """The first call once config.json is read, and the last before vLLM picks the model's class."""
     config = model_config.hf_config
     if _has_our_config(model_config) or (config.model_type == XING_MODEL_TYPE and is_opted_in(model_config)):
-        from vllm_mhc.model_executor.routing import route
+        with needing_vllm():
+            from vllm_mhc.model_executor.routing import route
 
-        route(model_config, partial(original, model_config, *args, **kwargs))
+            route(model_config, partial(original, model_config, *args, **kwargs))
     elif hasattr(config, VERSION_KEY):
         from vllm_mhc.model_executor.routing import refuse_plain_class
 
         refuse_plain_class(model_config)
     elif is_opted_in(model_config) and model_config.runner != "draft" and not _is_configured(model_config):
-        from vllm_mhc.model_executor.routing import refuse_bypass
+        with needing_vllm():
+            from vllm_mhc.model_executor.routing import refuse_bypass
 
-        refuse_bypass(model_config, find_family(model_config).architectures, ("auto", "vllm"))
+            refuse_bypass(model_config, find_family(model_config).architectures, ("auto", "vllm"))
     return original(model_config, *args, **kwargs)
 
 
@@ -135,9 +139,10 @@ def _init_device(original: Original, worker: WorkerWrapperBase, *args: Any, **kw
     if model_config is None or not is_opted_in(model_config):
         return result
     if not _has_our_config(model_config) and not hasattr(model_config.hf_config, VERSION_KEY):
-        from vllm_mhc.model_executor.released.takeover import take_over
+        with needing_vllm():
+            from vllm_mhc.model_executor.released.takeover import take_over
 
-        take_over(worker.vllm_config)
+            take_over(worker.vllm_config)
     return result
 
 

@@ -13,7 +13,7 @@ from vllm_mhc.log import logger
 from vllm_mhc.model_executor import opt_in
 from vllm_mhc.model_executor.architectures import MODEL_CLASSES, is_xing_taken
 from vllm_mhc.model_executor.xing import register_parsers
-from vllm_mhc.versions import VLLM_RELEASES, release_of
+from vllm_mhc.versions import VLLM_RELEASES, is_too_old, release_of
 
 
 def _register_variables() -> None:
@@ -59,7 +59,7 @@ def register() -> None:
         return
     try:
         _register_all()
-        outcome = "check mHC models with `vllm-mhc verify`"
+        outcome = "it refuses mHC models" if is_too_old(vllm.__version__) else "check mHC models with `vllm-mhc verify`"
     except Exception as error:  # whatever moved in vLLM, other models must still start
         outcome = f"it could not register ({error!r}), so mHC models will not load"
     _report_untested(vllm.__version__, outcome)

@@ -104,7 +104,7 @@ def refuse_bypass(model_config: ModelConfig, architectures: Collection[str], imp
         cause = f"--model-impl {model_config.model_impl}"
     elif strangers := named.difference(architectures):
         cause = f"the architecture {', '.join(sorted(strangers))}"
-    elif (named | {DENSE, MOE, *NATIVE.values()}).intersection(model_config.model_class_overrides):
+    elif (named | {DENSE, MOE, *NATIVE.values()}).intersection(getattr(model_config, "model_class_overrides", ())):
         cause = "--model-class-overrides"
     else:
         return
