@@ -11,11 +11,12 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
-from safetensors.numpy import save_file
+import torch
+from safetensors.torch import save_file
+from transformers import LlamaConfig, LlamaForCausalLM
 
 TOOL = Path(sys.executable).with_name("vllm-mhc")
-SHARD_ROWS, HIDDEN = 1 << 16, 2048  # 256 MiB in fp16
+SIZES = {"hidden_size": 2048, "intermediate_size": 19_114}  # a layer is 256 MiB in fp16
 
 
 def inside_python(setup, statement, **env):
@@ -30,19 +31,15 @@ def run(*command):
 
 
 def write_model(folder, shards):
-    """As much of a Llama as `convert` looks at, with a layer in each shard."""
-    folder.mkdir()
-    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "hidden_size": HIDDEN}
-    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": shards}))
-    row, big, weight_map = np.ones(HIDDEN, "f2"), np.ones((SHARD_ROWS, HIDDEN), "f2"), {}
-    for layer in range(shards):
-        names = ("input_layernorm", "post_attention_layernorm", "self_attn.o_proj")
-        tensors = {f"model.layers.{layer}.{name}.weight": row for name in names}
-        tensors[f"model.layers.{layer}.mlp.up_proj.weight"] = big
-        if layer == 0:
-            tensors |= {"model.embed_tokens.weight": row[None], "model.norm.weight": row}
-        save_file(tensors, folder / f"{layer}.safetensors")
-        weight_map |= dict.fromkeys(tensors, f"{layer}.safetensors")
+    """A Llama with a layer in each shard."""
+    config = LlamaConfig(**SIZES, num_hidden_layers=shards, vocab_size=64, architectures=["LlamaForCausalLM"])
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        shapes = {name: tensor.shape for name, tensor in LlamaForCausalLM(config).state_dict().items()}
+    weight_map = {name: f"{name.split('.')[2] if '.layers.' in name else 0}.safetensors" for name in shapes}
+    for shard in set(weight_map.values()):
+        names = [name for name in shapes if weight_map[name] == shard]
+        save_file({name: torch.ones(shapes[name], dtype=torch.float16) for name in names}, folder / shard)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
 
 
