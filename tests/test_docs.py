@@ -17,7 +17,15 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def test_the_example_of_the_operators_runs():
+def run_first_example(page):
     names = {}
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/operators.md").read_text(), re.DOTALL)[1], names)
-    assert names["h_in"].float().square().mean().item() == pytest.approx(1, abs=0.01)
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1], names)
+    return names
+
+
+def test_the_example_of_the_layer_runs():
+    assert run_first_example("layer.md")["hidden_states"].shape == (2, 16, 256)
+
+
+def test_the_example_of_the_operators_runs():
+    assert run_first_example("operators.md")["h_in"].float().square().mean().item() == pytest.approx(1, abs=0.01)
