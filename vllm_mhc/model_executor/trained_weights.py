@@ -3,6 +3,8 @@
 import copy
 from typing import Any
 
+import torch
+from torch import Tensor
 from vllm.config import VllmConfig
 
 from vllm_mhc.configs.layout import is_mhc_tensor
@@ -14,6 +16,28 @@ from vllm_mhc.model_executor.support import require_supported
 from vllm_mhc.model_executor.vendor_modes import refuse_vendor_modes
 
 
+class _TiedAudit(TensorAudit):
+    """For a model whose output head is its embedding. Given two that differ, transformers would use both."""
+
+    def __init__(self, model: Any, is_quantised: bool, dtype: Any) -> None:
+        super().__init__(model, is_quantised)
+        self._dtype = dtype
+        self._originals = {place: pair[1] for pair in model.all_tied_weights_keys.items() for place in pair}
+        self._row_sums: dict[str, dict[str, Tensor]] = {original: {} for original in self._originals.values()}
+
+    def check(self, name: str, tensor: Tensor) -> str | None:
+        place = super().check(name, tensor)
+        if place in self._originals and tensor.is_floating_point() and name.endswith("weight"):
+            copies = self._row_sums[self._originals[place]]  # not the tensors, whose memory a sender may reuse
+            copies[name] = sums = tensor.to(self._dtype).sum(-1, dtype=torch.float32).cpu()
+            if other := next((other for other in copies if not torch.allclose(copies[other], sums, atol=1e-5)), None):
+                raise CheckpointError(
+                    f"{name} differs from {other}, but the model being served ties them. "
+                    "Restart the engine on a checkpoint with tie_word_embeddings set to false"
+                )
+        return place
+
+
 class TrainedWeights(CheckedWeights):
     def init_mhc(self, vllm_config: VllmConfig) -> None:
         model_config = vllm_config.model_config
@@ -22,13 +46,19 @@ class TrainedWeights(CheckedWeights):
         super().init_mhc(vllm_config)
         config = copy.copy(model_config.hf_config)
         # vLLM unties the embeddings if the first checkpoint has both tensors, but the next may have one.
-        is_tied = getattr(config, "tie_word_embeddings", False)
-        config.tie_word_embeddings = is_tied or self.folder.stored_setting("tie_word_embeddings", False)
+        self._is_tied = bool(getattr(config, "tie_word_embeddings", False))
+        config.tie_word_embeddings = self._is_tied or self.folder.stored_setting("tie_word_embeddings", False)
         self._trained = (model_without_weights(config),)  # in a tuple, or it would become a part of this model
         self._mhc_names = set(self._mhc_parameters())
 
     def process_weights_after_loading(self, *args: Any, **kwargs: Any) -> None:
         super().process_weights_after_loading(*args, **kwargs)
+        # By now vLLM has tied the two again, if they turned out to be equal.
+        head = getattr(getattr(self, "lm_head", None), "weight", None)
+        self._is_tied |= sum(parameter is head for _, parameter in self.named_parameters(remove_duplicate=False)) > 1
+        self._require_matching_rotation()
+
+    def _require_matching_rotation(self) -> None:
         config = self._model_config.hf_config
         description = getattr(getattr(self, "quant_config", None), "quant_description", {})
         if getattr(config, ROTATED_KEY, False) or not is_rotated(
@@ -43,7 +73,8 @@ class TrainedWeights(CheckedWeights):
             )
 
     def new_audit(self) -> TensorAudit:
-        return TensorAudit(self._trained[0], is_quantised=self._model_config.quantization is not None)
+        arguments = self._trained[0], self._model_config.quantization is not None
+        return _TiedAudit(*arguments, self._model_config.dtype) if self._is_tied else TensorAudit(*arguments)
 
     def own_name(self, place: str) -> str | None:
         if not is_mhc_tensor(place):
