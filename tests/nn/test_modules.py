@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4HyperConnection, DeepseekV4HyperHead
 
+from vllm_mhc import ops
 from vllm_mhc.errors import CheckpointError
 from vllm_mhc.nn import HyperConnection, HyperHead, MhcSpec, Streams
 
@@ -153,3 +154,14 @@ def test_mistakes_are_named(mistake, message):
 def test_it_needs_torch_alone():
     code = "import sys, vllm_mhc.nn; sys.exit(any(name in sys.modules for name in ('transformers', 'vllm', 'numba')))"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("streams", [3, 4, 8, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 5, 6, 7))])
+def test_a_new_connection_is_the_plain_residual_in_bf16_bit_for_bit(backend, streams):
+    """Many of these sums are ties, which a mix that is off in its last bit would round the other way."""
+    residual, h_out = torch.randn(2, 500, HIDDEN, generator=torch.Generator().manual_seed(0)).bfloat16()
+    with torch.no_grad(), ops.use_backend(backend):
+        x, h_in = HyperConnection(HIDDEN, streams, MhcSpec(hc_eps=1e-9))(Streams.expand(residual, streams))
+        assert torch.equal(h_in, residual)
+        assert torch.equal(x.post(h_out).tensor(), Streams.expand(residual + h_out, streams).tensor())

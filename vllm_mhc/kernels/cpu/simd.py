@@ -166,14 +166,15 @@ _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves the nearest integer, plus the e
 def exp(x: Any) -> Any:
     """e**x = 2**k * e**r with |r| <= ln(2) / 2, where eight Taylor terms reach fp32's precision.
 
-    It is found for x / 2 and squared, so that it underflows and overflows just where torch's does.
+    2**k is applied in two halves, so that the result underflows and overflows just where torch's does.
     """
-    x = at_most(at_least(x * splat(0.5), splat(-87.0)), splat(88.0))
-    biased = fma(x, splat(1.4426950408889634), splat(_ROUNDER))
-    k = biased - splat(_ROUNDER)
+    x = at_most(at_least(x, splat(-174.0)), splat(176.0))
+    rounder = splat(_ROUNDER)
+    k = fma(x, splat(1.4426950408889634), rounder) - rounder
     r = fma(k, splat(2.1219444005469057e-4), fma(k, splat(-0.693359375), x))  # ln(2) in two parts
     series = splat(1.0)
     for term in range(7, 0, -1):
         series = fma(series, r * splat(1.0 / term), splat(1.0))
-    root = series * _shift_into_exponent(biased)
-    return root * root
+    first_half = fma(k, splat(0.5), rounder)
+    second_half = k - (first_half - rounder) + rounder
+    return series * _shift_into_exponent(first_half) * _shift_into_exponent(second_half)
