@@ -32,8 +32,15 @@ def new(tmp_path_factory):
     return model
 
 
+@pytest.fixture(scope="module", params=["layerwise", "direct"])
+def mode(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_RELOAD_MODE", request.param)
+        yield request.param
+
+
 @pytest.fixture(scope="module", params=["vllm", "transformers"])
-def engine(request, old):
+def engine(request, old, mode):
     with open_llm(old.folder, enable_prefix_caching=False, model_impl=request.param) as llm:
         yield llm
 
@@ -100,10 +107,16 @@ def test_a_damaged_shard_is_named_and_leaves_the_old_model(llm, old, new, tmp_pa
     assert serves(llm, old)
 
 
-def test_tensors_may_come_in_parts(llm, new):
-    tensors = tensors_of(new)
-    for is_mhc in (True, False):
-        reload(llm, weights_iterator=((name, tensors[name]) for name in tensors if ("hc" in name) == is_mhc))
+def test_tensors_may_come_in_parts(llm, old, new, mode):
+    mhc = list(new.tensors.items())
+    if mode == "direct":
+        with pytest.raises(CheckpointError, match=r"needs the whole backbone.*VLLM_RELOAD_MODE=layerwise"):
+            reload(llm, weights_iterator=mhc)
+        assert serves(llm, old)
+        llm.apply_model(lambda served: served.load_weights(mhc))
+    else:
+        reload(llm, weights_iterator=iter(mhc))
+    reload(llm, weights_iterator=(named for named in tensors_of(new).items() if named[0] not in new.tensors))
     assert serves(llm, new)
 
 
@@ -143,10 +156,21 @@ def test_a_stream_that_fails_midway_stops_the_model_until_it_is_mended(llm, new,
 
 
 def test_a_streamed_third_of_a_joined_module_stops_the_model(llm, new):
-    with pytest.raises(CheckpointError, match="some of the tensors"):
+    with pytest.raises((CheckpointError, RuntimeError), match=r"some of the tensors|every update must resend"):
         reload(llm, weights_iterator=iter([(KEYS, tensors_of(new)[KEYS])]))
     with pytest.raises(CheckpointError, match="half old and half new"):
         llm.apply_model(lambda served: served(None, None))
+
+
+def test_a_direct_reload_that_fails_before_it_writes_stops_the_model_too(llm, old, mode):
+    """By then vLLM has undone its processing of the weights, such as a quantiser's packing."""
+    if mode == "direct":
+        with pytest.raises(RuntimeError, match="every update must resend"):
+            reload(llm, weights_iterator=iter([]))
+        with pytest.raises(CheckpointError, match="half old and half new"):
+            llm.apply_model(lambda served: served(None, None))
+    reload(llm, weights_iterator=iter(tensors_of(old).items() if mode == "direct" else []))
+    assert serves(llm, old)
 
 
 def test_level_two_sleep_keeps_the_mhc_tensors(llm):

@@ -29,7 +29,7 @@ def test_a_tied_model_takes_a_copy_of_its_embedding_but_no_other_head(tmp_path, 
         for update in ({"weights_path": str(parted)}, {"weights_iterator": both}, {"weights_iterator": iter(both)}):
             with pytest.raises(CheckpointError, match="the model being served ties them"):
                 llm.collective_rpc("reload_weights", kwargs=update)
-        llm.collective_rpc("reload_weights", kwargs={"weights_iterator": both[:1]})  # which the stream had written
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(copied)})  # the stream had written
         assert_offline_parity(llm, model.oracle())
 
 

@@ -114,6 +114,9 @@ class CheckedWeights(nn.Module):
         is_reloading = reloading.is_reloading()
         audit = self._update_audit or self.new_audit()
         self._update_audit = audit if is_reloading else None  # one reload may come in many calls
+        is_direct = is_reloading and reloading.is_direct(self)
+        if is_direct:  # vLLM has already undone its processing of the weights, and only a whole update redoes it
+            self.ledger.note("the weights' layout")
         try:
             with self.ledger.guard():
                 if isinstance(weights, Sequence):
@@ -129,7 +132,8 @@ class CheckedWeights(nn.Module):
             raise
         if not is_reloading:
             self.ledger.commit()
-        return loaded
+        # A direct reload demands every parameter, but mHC's are never processed, so they can keep their values.
+        return loaded | set(self._mhc_parameters()) if is_direct else loaded
 
     def _load(self, weights: NamedTensors, audit: Audit) -> set[str]:
         parameters, loaded, biases = self._mhc_parameters(), set[str](), list[str]()

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -111,6 +112,13 @@ def is_reloading() -> bool:
     return weight_update_active()
 
 
+def is_direct(model: CheckedWeights) -> bool:
+    """Whether vLLM reloads this model in place and whole, the default from 0.36, and not layer by layer."""
+    from vllm.model_executor.model_loader.reload.direct import reloads_directly
+
+    return reloads_directly(model)
+
+
 def put_layers_back(model: CheckedWeights, model_config: ModelConfig) -> None:
     """vLLM leaves them apart after an error."""
     from vllm.model_executor.model_loader.reload.lifecycle import finish_reload
@@ -164,8 +172,25 @@ def _reload_tensors(
     elif isinstance(weights_iterator, Sequence):
         audit = model.new_audit()
         model.require_whole_modules(audit, filter(None, [audit.check(*named) for named in weights_iterator]))
+        _require_whole_if_direct(vllm_config, model, audit.lacking())
+    else:  # a stream that is wrong from its start need not cost the old model
+        rest = iter(weights_iterator)
+        model.check_weights(first := list(islice(rest, 1)), is_whole=False)
+        weights_iterator = chain(first, rest)
     with model.ledger.guard():
         return original(vllm_config, model, weights_iterator, is_checkpoint_format, *args, **kwargs)
+
+
+def _require_whole_if_direct(vllm_config: VllmConfig, model: CheckedWeights, lacking: list[str]) -> None:
+    """vLLM would refuse this too, but only after writing. A rank that holds part of the model is left to that."""
+    parallel = vllm_config.parallel_config
+    if not is_direct(model) or parallel.pipeline_parallel_size > 1 or parallel.enable_expert_parallel:
+        return
+    if backbone := [place for place in lacking if not is_mhc_tensor(place)]:
+        raise CheckpointError(
+            f"the update lacks {backbone[0]}, and vLLM's direct reload needs the whole backbone. "
+            "To send parts, start the engine with VLLM_RELOAD_MODE=layerwise"
+        )
 
 
 def _as_kernels_hold_them(model: CheckedWeights, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
