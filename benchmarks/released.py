@@ -31,6 +31,7 @@ FLASH = SimpleNamespace(
 )
 CONFIG = SimpleNamespace(
     model_config=SimpleNamespace(model="V4-Flash", hf_config=FLASH, hf_text_config=FLASH, dtype=torch.bfloat16),
+    compilation_config=SimpleNamespace(cudagraph_mode=None),
     kernel_config=None,
     additional_config={},
 )

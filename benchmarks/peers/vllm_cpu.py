@@ -37,6 +37,7 @@ def load():
     load_inline(
         f"vllm_mhc_cpu_peer_{capability}",
         [
+            "#include <ATen/cpu/vec/vec.h>",  # which its headers need with AVX-512, and do not include
             '#include "cpu/sgl-kernels/mhc.cpp"',
             "#include <torch/library.h>",
             f"TORCH_LIBRARY_FRAGMENT(_C, m) {{{body}}}",
