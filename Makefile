@@ -3,6 +3,7 @@ UV := .venv/bin/uv
 # Bytecode compiled at install saves most of a minute on vLLM's first start.
 INSTALL := $(UV) pip install --quiet --compile-bytecode
 ASCEND_SETUP := $(wildcard tests/ascend/requirements/*) tests/ascend/build_env.py tests/ascend/source_binding.py
+PYTEST_3_2 := PYTHONPATH=.venv-triton-ascend-3.2 .venv-triton-ascend/bin/pytest
 
 .PHONY: demo test venv lint test-slow test-versions test-ascend
 
@@ -26,10 +27,12 @@ test-versions: .venv-0.36/.built .venv-0.30/.built
 	.venv-0.36/bin/pytest -m "not slow" tests/model_executor tests/cpu_host
 	PYTHONPATH=.venv-0.30 .venv/bin/pytest tests/model_executor/old_vllm tests/model_executor/xing -m "not slow"
 
-test-ascend: .venv-ascend/.built .venv-ascend-0.30/.built .venv-triton-ascend/.built
+test-ascend: .venv-ascend/.built .venv-ascend-0.30/.built .venv-triton-ascend-3.2/.built
 	.venv-ascend/bin/pytest tests/ascend
 	.venv-ascend-0.30/bin/pytest tests/ascend
 	.venv-triton-ascend/bin/pytest tests/kernels/triton/test_compile_ascend.py
+	$(PYTEST_3_2) tests/kernels/triton/test_compile_ascend.py tests/kernels/triton/test_backport.py
+	TRITON_INTERPRET=1 $(PYTEST_3_2) tests/kernels/triton/interpreted -k "Ascend or test_sinkhorn.py"
 
 $(UV):
 	$(PYTHON) -m venv .venv
@@ -60,4 +63,9 @@ $(UV):
 .venv-triton-ascend/.built: tests/kernels/triton/requirements-ascend.txt
 	$(PYTHON) -m venv .venv-triton-ascend
 	.venv-triton-ascend/bin/python -m pip install --quiet -r $<
+	touch $@
+
+# Only the package, to go in front of .venv-triton-ascend. vllm-ascend 0.30.0rc2 pins 3.2.2, which PyPI does not have.
+.venv-triton-ascend-3.2/.built: .venv-triton-ascend/.built
+	.venv-triton-ascend/bin/python -m pip install --quiet --no-deps --upgrade --target $(@D) triton-ascend==3.2.0
 	touch $@

@@ -16,6 +16,7 @@ from triton.runtime.jit import JITFunction
 from vllm_mhc.configs.spec import MhcSpec
 from vllm_mhc.kernels.backend import Problem
 from vllm_mhc.kernels.triton import backend, table
+from vllm_mhc.kernels.triton.compat import IS_3_2
 
 
 class Compiled(NamedTuple):
@@ -46,7 +47,7 @@ class StandInDriver:
 
 def stand_in_driver(arch):
     target = GPUTarget("cuda", arch, 32) if isinstance(arch, int) else GPUTarget("npu", arch, 0)
-    return mock.patch.object(triton.runtime.driver, "_active", StandInDriver(target))
+    return mock.patch.object(triton.runtime.driver, "active" if IS_3_2 else "_active", StandInDriver(target))
 
 
 def chip_of(arch, problem):

@@ -1,12 +1,16 @@
 """Compile every variant for Ascend with triton-ascend, through memory planning and down to LLVM IR.
 
-The last step, to machine code, needs CANN's `bisheng` and `ld.lld`. Scripts stand in for them.
+The last step, to machine code, needs CANN's `bisheng` and `ld.lld`. Scripts stand in for them. triton-ascend 3.2
+stops at Linalg and leaves the rest to CANN's `bishengir-compile`; the one in 3.6's wheel stands in for that.
 """
 
 import os
 import platform
 import sys
+from contextlib import contextmanager
 from importlib import metadata
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -14,9 +18,12 @@ import torch
 if not any(metadata.distributions(name="triton-ascend")):
     pytest.skip("needs the environment of requirements-ascend.txt", allow_module_level=True)
 
+from triton.backends import backends
+
 from tests.kernels.triton.offline import compile_only, problem
 from vllm_mhc.kernels.check import make_sample
 from vllm_mhc.kernels.triton.backend import TritonBackend, find_chip
+from vllm_mhc.kernels.triton.compat import IS_3_2
 from vllm_mhc.kernels.triton.sinkhorn import Sinkhorn
 
 pytestmark = pytest.mark.slow
@@ -47,13 +54,28 @@ def stand_in_cann(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ASCEND_HOME_PATH", str(home))
         patch.setenv("PATH", str(home), prepend=os.pathsep)
+        for package in metadata.distributions(name="triton-ascend"):
+            patch.setenv("PATH", str(package.locate_file("triton/backends/ascend/bishengir/bin")), prepend=os.pathsep)
         patch.setenv("TRITON_CACHE_DIR", str(home / "cache"))  # these binaries must never reach a real cache
         yield
 
 
+@contextmanager
+def on_3_2(chip):
+    # It asks the device for its name. Its source sets the other options from a flag that this wheel has fixed to False.
+    compiler = backends["ascend"].compiler.add_stages.__globals__  # a module that is not in sys.modules
+    options = {"compile_on_910_95": True, "enable_select_analysis": True}
+    options |= {"multibuffer": False, "enable_auto_bind_sub_block": False}
+    with (
+        mock.patch.dict(compiler, NPUUtils=lambda: SimpleNamespace(get_arch=lambda: chip)),
+        compile_only(chip, **options if chip.startswith("Ascend950") else {}) as launches,
+    ):
+        yield launches
+
+
 def on(chip):
     # What the compiler would ask the device: its name and its core counts.
-    return compile_only(chip, block_compile_context=(chip, 24, (False, 24, 48), None))
+    return on_3_2(chip) if IS_3_2 else compile_only(chip, block_compile_context=(chip, 24, (False, 24, 48), None))
 
 
 @pytest.mark.parametrize("chip", CHIPS)

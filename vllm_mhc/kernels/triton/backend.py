@@ -12,7 +12,7 @@ from vllm_mhc.kernels.backend import Backend, Problem
 from vllm_mhc.kernels.check import make_sample
 from vllm_mhc.kernels.reference import Weights
 from vllm_mhc.kernels.triton import finish, kernels, table
-from vllm_mhc.kernels.triton.cache import checked_cache
+from vllm_mhc.kernels.triton.compat import INTERPRETED, IS_3_2, checked_cache
 from vllm_mhc.kernels.triton.constants import Maths, Tiling
 from vllm_mhc.kernels.triton.table import Chip, Launch
 from vllm_mhc.kernels.validation import refuse_freed
@@ -20,7 +20,6 @@ from vllm_mhc.kernels.validation import refuse_freed
 Update = tuple[Tensor, Tensor, Tensor]  # h_res, h_out, h_post
 
 _ACCELERATORS = ("cuda", "npu")
-_INTERPRETED = triton.knobs.runtime.interpret
 
 
 def aligned(tensor: Tensor | None) -> Tensor | None:
@@ -38,10 +37,10 @@ def on_device(device: torch.device) -> AbstractContextManager[object]:
 
 
 def find_chip(problem: Problem) -> Chip:
-    if problem.device.type not in _ACCELERATORS and not _INTERPRETED:
+    if problem.device.type not in _ACCELERATORS and not INTERPRETED:
         raise BackendRefused("it needs a GPU or an NPU; with TRITON_INTERPRET=1 it takes CPU tensors, slowly")
     with on_device(problem.device):
-        chip = table.interpreter_chip(problem.hidden) if _INTERPRETED else table.device_chip(problem)
+        chip = table.interpreter_chip(problem.hidden) if INTERPRETED else table.device_chip(problem)
     # A token's bits depend on the launch alone, so one launch for every batch keeps them the same.
     return chip._replace(launches=chip.launches[-1:]) if problem.batch_invariant else chip
 
@@ -51,7 +50,7 @@ class TritonBackend(Backend):
 
     name = "triton"
     takes_bsnd = True
-    checks_large_batch = not _INTERPRETED  # which would take minutes
+    checks_large_batch = not INTERPRETED  # which would take minutes
 
     @checked_cache()
     def __init__(self, problem: Problem, launches: tuple[Launch, ...] | None = None) -> None:
@@ -65,7 +64,7 @@ class TritonBackend(Backend):
         self._post_tiling = self._tiling(self.chip.post, logits=0)
         self._seam_tilings = {launch: self._tiling(launch, logits) for launch in self.launches}
         self._head_tilings = {launch: self._tiling(launch, problem.streams) for launch in self.launches}
-        if not _INTERPRETED:
+        if not INTERPRETED:
             self._compile()
 
     def _tiling(self, launch: Launch, logits: int) -> Tiling:
@@ -137,8 +136,10 @@ class TritonBackend(Backend):
         work = -(-tokens // tiling.tile) * per_tile
         return (min(work, self.chip.cores or work),)
 
-    def _options(self, launch: Launch, tiling: Tiling) -> dict[str, Any]:
-        options: dict[str, Any] = {"num_warps": launch.warps, "num_stages": launch.stages}
+    def _options(self, launch: Launch, tiling: Tiling, warps: int = 0) -> dict[str, Any]:
+        if IS_3_2:  # triton-ascend 3.2 ignores these, and says so on stdout
+            return {}
+        options: dict[str, Any] = {"num_warps": warps or launch.warps, "num_stages": launch.stages}
         if tiling.overlap:
             options["launch_pdl"] = True
         if launch.registers:
@@ -190,6 +191,6 @@ class TritonBackend(Backend):
             else:
                 grid = self._grid(tokens, tiling, tiling.splits)
                 kernels.mhc_project[grid](*to_project, partials, tokens, tiling, **options)
-                options["num_warps"] = launch.finish_warps
+                options = self._options(launch, tiling, launch.finish_warps)
                 kernels.mhc_finish[self._grid(tokens, tiling, tiling.jobs)](*to_finish, tiling, self._maths, **options)
         return [result for result in (x_next, h_in, *mixes) if result is not None]

@@ -1,13 +1,10 @@
 """Triton fails without a writable cache, and loads whatever machine code it finds in one. This cache does neither."""
 
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from triton import knobs
 from triton.runtime.cache import FileCacheManager
 
 _DIGEST = ".sha256"
@@ -59,11 +56,3 @@ class CheckedCache(FileCacheManager):
         except OSError:
             self._use_process_folder()
             return self._put_with_digest(data, filename)
-
-
-@contextmanager
-def checked_cache() -> Iterator[None]:
-    """For our own compilations only, and unless the user has chosen a cache manager."""
-    with knobs.cache.scope():
-        knobs.cache.manager_class = knobs.cache.manager_class or CheckedCache
-        yield

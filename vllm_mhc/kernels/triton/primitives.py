@@ -6,12 +6,20 @@
 import triton
 import triton.language as tl
 
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+from vllm_mhc.kernels.triton.compat import INTERPRETED, IS_3_2, constexpr_function, nvidia
+
+_INTERPRETED = tl.constexpr(INTERPRETED)
+_DOT_IN_FP64 = tl.constexpr(INTERPRETED and not IS_3_2)  # triton-ascend 3.2 refuses that dtype
 
 
-@triton.constexpr_function
+@constexpr_function
 def padded(size):
     return 1 << (size - 1).bit_length()
+
+
+@constexpr_function
+def log2(power):
+    return power.bit_length() - 1
 
 
 @triton.jit
@@ -47,7 +55,7 @@ def nearest_tf32(value):
 
 @triton.jit
 def dot(a, b, total, S: tl.constexpr):
-    if _INTERPRETED:  # in fp32, the last bit of a row from NumPy depends on its place in the tile
+    if _DOT_IN_FP64:  # in fp32, the last bit of a row from NumPy depends on its place in the tile
         total += tl.dot(a.to(tl.float64), b.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
     else:
         total = tl.dot(a, b, total, input_precision=S.precision)
@@ -66,8 +74,8 @@ def prefetch(pointer, COUNT: tl.constexpr):
 @triton.jit
 def await_earlier_kernels():
     """Comes before any load or store. The next kernel may then take its place on the SMs, and wait in turn."""
-    tl.extra.cuda.gdc_wait()
-    tl.extra.cuda.gdc_launch_dependents()
+    nvidia.gdc_wait()
+    nvidia.gdc_launch_dependents()
 
 
 @triton.jit

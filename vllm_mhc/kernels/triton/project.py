@@ -10,7 +10,7 @@ and mixing streams needs no exchange between threads.
 import triton
 import triton.language as tl
 
-from vllm_mhc.kernels.triton.primitives import dot, narrow, nearest_tf32, padded, token_range
+from vllm_mhc.kernels.triton.primitives import dot, log2, narrow, nearest_tf32, padded, token_range
 
 
 @triton.jit
@@ -95,12 +95,10 @@ def _add_streams(products):
     """Sum the last axis in pairs, which takes one exchange between warps where tl.sum takes many."""
     rows: tl.constexpr = products.shape[0]
     width: tl.constexpr = products.shape[1]
-    if products.shape[2] == 1:
-        total = products.reshape(rows, width)
-    else:
+    for _ in tl.static_range(log2(products.shape[2])):
         even, odd = products.reshape(rows, width, products.shape[2] // 2, 2).split()
-        total = _add_streams(even + odd)
-    return total
+        products = even + odd
+    return products.reshape(rows, width)
 
 
 @triton.jit
