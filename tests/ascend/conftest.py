@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.ascend.triton_stand_in import triton_stand_in
+from tests.ascend.triton_stand_in import PINNED_TRITON, triton_stand_in
 from tests.ascend.vendor_stand_ins import cann_stand_in, cpu_bodies
 from vllm_mhc import envs
 from vllm_mhc.kernels import selection, trial
@@ -51,11 +51,13 @@ def npu_worker(vendor_ops, tmp_path_factory):
 def as_npu(vendor_ops, monkeypatch):
     """`as_npu(chip, cann)` makes selection treat the CPU as that chip, with that release of CANN's ops or none.
 
-    The other arguments are the versions of vllm-ascend, triton-ascend and CANN. Our kernels pass their trial.
+    The other arguments are the versions of vllm-ascend, triton-ascend (by default the one that vllm-ascend pins) and
+    CANN. Our kernels pass their trial.
     """
     with ExitStack() as stack:
 
-        def pretend(chip="A2", cann=None, release="0.35.0", triton="3.6.0", toolkit="9.1.0"):
+        def pretend(chip="A2", cann=None, release="0.35.0", triton="pinned", toolkit="9.1.0"):
+            triton = PINNED_TRITON[release[:4]] if triton == "pinned" else triton
             versions = {"vllm-ascend": release, "triton-ascend": triton, "CANN": toolkit}
             monkeypatch.setattr(releases, "installed", versions.get)
             monkeypatch.setattr(own_kernels, "DEVICE_TYPE", "cpu")

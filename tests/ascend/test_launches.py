@@ -32,6 +32,7 @@ VARIANTS = {
 PACKAGES = {
     "vllm-ascend 0.35": {"release": "0.35.0"},
     "vllm-ascend 0.30": {"release": "0.30.0"},
+    "vllm-ascend 0.23": {"release": "0.23.0"},
     "cann older": {"cann": "older"},
     "cann newer": {"cann": "newer"},
     "torch-npu": {},

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from importlib.metadata import version
+from importlib.metadata import requires, version
 
 import pytest
 import torch
@@ -99,6 +99,11 @@ def test_the_installed_releases_are_read(vendor_ops):
     assert releases.installed("CANN") is None and releases.installed("no-such-package") is None
 
 
+def test_the_tests_assume_the_compiler_that_vllm_ascend_pins():
+    (pin,) = (line for line in requires("vllm-ascend") if line.startswith("triton-ascend"))
+    assert pin.rpartition("=")[2].startswith(triton_stand_in.PINNED_TRITON[version("vllm-ascend")[:4]])
+
+
 def test_the_doctor_passes_where_the_limits_are_known_beforehand(as_npu):
     as_npu("950", "older", release="0.23.0", toolkit="8.5.0")
     report = examine(problem())
@@ -121,11 +126,11 @@ def test_batch_invariance_gets_our_kernels_and_compiles_no_vendor_s(as_npu, monk
     assert "Loading cann_ops_transformer" not in mhc_log.text
 
 
-@pytest.mark.parametrize("triton", [None, "3.2.2"])
-def test_our_kernels_need_the_compiler_that_they_were_built_with(as_npu, mhc_log, triton):
+@pytest.mark.parametrize("triton", [None, "3.1.0", "3.5.0"])
+def test_our_kernels_need_a_compiler_that_they_were_built_with(as_npu, mhc_log, triton):
     as_npu("A2", "newer", triton=triton)
     assert start(XING) == "reference"
-    assert mhc_log.text.count(f"need triton-ascend 3.6 or later; found {triton or 'none'}") == 2
+    assert mhc_log.text.count(f"need triton-ascend 3.2, or 3.6 or later; found {triton or 'none'}") == 2
 
 
 def test_kernels_that_failed_in_the_child_never_run_here(as_npu, monkeypatch):

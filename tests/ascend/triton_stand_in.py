@@ -15,6 +15,8 @@ import torch
 
 from tests.ascend import vendor_stand_ins
 
+PINNED_TRITON = {"0.23": "3.2.2", "0.30": "3.2.2", "0.35": "3.6.0"}  # by release of vllm-ascend
+
 
 def _mix(logits, maths):
     if maths.clamped:

@@ -21,8 +21,8 @@ def admit(kernels: str, problem: Problem) -> None:
     if device.type != DEVICE_TYPE:
         return
     version = releases.installed("triton-ascend")
-    if version is None or releases.is_before("triton-ascend", 3, 6):
-        raise BackendMissing(f"our Triton kernels need triton-ascend 3.6 or later; found {version or 'none'}")
+    if version is None or (releases.is_before("triton-ascend", 3, 6) and not version.startswith("3.2.")):
+        raise BackendMissing(f"our Triton kernels need triton-ascend 3.2, or 3.6 or later; found {version or 'none'}")
     dtype = str(problem.dtype).removeprefix("torch.")
     task = [kernels, dtype, problem.streams, problem.hidden, problem.spec.key, problem.batch_invariant, problem.graphs]
     key = {
