@@ -57,7 +57,7 @@ def as_npu(vendor_ops, monkeypatch):
     with ExitStack() as stack:
 
         def pretend(chip="A2", cann=None, release="0.35.0", triton="pinned", toolkit="9.1.0"):
-            triton = PINNED_TRITON[release[:4]] if triton == "pinned" else triton
+            triton = PINNED_TRITON.get(release[:4], "3.6.0") if triton == "pinned" else triton
             versions = {"vllm-ascend": release, "triton-ascend": triton, "CANN": toolkit}
             monkeypatch.setattr(releases, "installed", versions.get)
             monkeypatch.setattr(own_kernels, "DEVICE_TYPE", "cpu")
