@@ -18,6 +18,7 @@ from vllm.config import VllmConfig
 from vllm.model_executor.models import transformers as backend
 from vllm.model_executor.models.transformers.layers import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.offloader import NoopOffloader, get_offloader
+from vllm.platforms import current_platform
 from vllm.sequence import IntermediateTensors
 
 from vllm_mhc.configs.layout import MhcLayout
@@ -83,6 +84,9 @@ class _MhcCausalLM(TrainedWeights, backend.TransformersForCausalLM):
         if self.tp_group.world_size > 1 and any(isinstance(module, Conv1D) for module in layers.modules()):
             raise cannot_run(self.config.model_type, "vLLM cannot split its Conv1D layers for tensor parallelism")
         for block, _ in find_experts(layers):
+            # That router needs vLLM's generic runner, which lacks the steps around vllm-ascend's expert kernels.
+            if current_platform.device_type == "npu":
+                raise cannot_run(self.config.model_type, "vllm-ascend's experts cannot follow transformers' router")
             _keep_router(block)
         indices = range(self.start_layer, self.end_layer)
         for index in indices:  # first, as an offloader wraps the forward that it finds
