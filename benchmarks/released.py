@@ -18,6 +18,7 @@ from peers import vllm_cpu
 from torch import nn
 
 from vllm_mhc import envs, ops
+from vllm_mhc.model_executor.released.packing import pack_model
 from vllm_mhc.model_executor.released.takeover import take_over
 from vllm_mhc.tools.bench.timing import make_timer, take_turns
 
@@ -85,7 +86,7 @@ def measure(stacks, tokens, args):
 def parse_args():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 8, 64, 512, 2048])
-    parser.add_argument("--layers", type=int, default=8, help="each has its own 3 MiB of mHC weights")
+    parser.add_argument("--layers", type=int, default=43, help="each has its own 3 MiB of mHC weights; V4-Flash has 43")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=0.2, help="the least length of one turn")
@@ -113,12 +114,14 @@ def main():
         stacks = {"native": build_layers(args.layers)}
         take_over(CONFIG)  # which only reaches the layers built after it
         stacks["plugin"] = build_layers(args.layers)
+    pack_model(stacks["plugin"], CONFIG.model_config)
     if args.native == "torch":
         use_torch_kernels(stacks["native"])
     setting = {
         "native": args.native,
         "backend": ops.warm_up(FLASH.hc_mult, FLASH.hidden_size, torch.bfloat16, "cpu"),
         "threads": args.threads,
+        "instructions": torch.backends.cpu.get_cpu_capability(),
         "vllm": vllm.__version__,
     }
     for tokens in args.tokens:

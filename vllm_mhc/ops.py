@@ -14,7 +14,7 @@ from vllm_mhc.configs.spec import MhcSpec
 from vllm_mhc.errors import BackendError
 from vllm_mhc.kernels import library, reference, validation
 from vllm_mhc.kernels.reference import Weights
-from vllm_mhc.kernels.selection import use_backend
+from vllm_mhc.kernels.selection import choose, use_backend
 
 __all__ = [
     "BackendError",
@@ -23,6 +23,7 @@ __all__ = [
     "mhc_post",
     "mhc_post_pre",
     "mhc_pre_sinkhorn",
+    "pack",
     "use_backend",
     "warm_up",
 ]
@@ -184,6 +185,18 @@ def mhc_head(
 ) -> Tensor:
     """The learned exit: collapse the streams to `(L,D)` with `phi (n,n*D)`, `alpha (1,)` and `bias (n,)`."""
     return library.head.call(x, phi, alpha, bias, _resolve(spec, None, hc_eps, norm_eps).key)
+
+
+def pack(phi: Tensor, streams: int, dtype: torch.dtype, spec: MhcSpec | None = None) -> bool:
+    """Let the backend keep a copy of `phi` that it reads faster, for streams of `dtype`. True if there is one.
+
+    `phi` keeps its values, and the operators are called with it as before. The copy follows any write to it.
+    """
+    spec = _resolve(spec)
+    validation.check_phi(phi, streams, dtype, spec)
+    if phi.device.type != "cpu":  # no other backend packs, and asking one would compile it
+        return False
+    return choose(phi.device, dtype, streams, phi.shape[1] // streams, spec.key).backend.pack(phi)
 
 
 def warm_up(

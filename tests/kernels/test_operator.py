@@ -117,9 +117,9 @@ def test_the_optional_arguments_cannot_pass_for_each_other(arguments):
 
 
 def test_a_direct_call_is_checked_against_its_own_spec(arguments):
-    with pytest.raises(ValueError, match="phi has shape"):
+    with pytest.raises(RuntimeError, match="ValueError: phi has shape"):
         torch.ops.vllm_mhc.post_pre(*arguments, None, ops.MhcSpec(mix="identity").key)
-    with pytest.raises(ValueError, match="num_iters is 0"):
+    with pytest.raises(RuntimeError, match="ValueError: num_iters is 0"):
         torch.ops.vllm_mhc.post_pre(*arguments, None, "{'num_iters': 0}")
     with pytest.raises(ValueError, match="n = 9 streams"):
         torch.ops.vllm_mhc.warm_up(arguments[0], 9, D, SPEC.key)

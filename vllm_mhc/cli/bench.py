@@ -1,6 +1,6 @@
 """Check, then time, the mHC operators beside other implementations.
 
-An accelerator is timed by graph replay and a CPU by the wall clock. Inputs and weights rotate, and the
+An accelerator is timed by graph replay and a CPU by the wall clock. Weights rotate, as in a model, and the
 implementations take turns. The exit status is 1 if one of them crashed or gave wrong results.
 """
 
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--streams", type=positive, default=4, metavar="N", help="default: 4")
     add("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16", help="default: bfloat16")
     add("--threads", type=positive, help="CPU threads; default: torch's")
-    add("--impl", nargs="+", metavar="NAME", help="vllm_mhc, torch.compile, copy, or the name of a backend")
+    add("--impl", nargs="+", metavar="NAME", help="vllm_mhc, vllm_mhc.ops, torch.compile, copy, or a backend")
     add("--peer", nargs="+", type=Path, default=[], metavar="FILE", help="Python files with other implementations")
     add("--launch", nargs="+", default=[], metavar="SETTINGS", help="Triton settings to try: tile=16/32,warps=8")
     add("--rounds", type=positive, default=7, help="turns per implementation, of which the median counts; default: 7")

@@ -1,8 +1,9 @@
 """What a backend must provide."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -10,6 +11,23 @@ from torch import Tensor
 from vllm_mhc.configs.spec import MhcSpec
 from vllm_mhc.kernels import reference
 from vllm_mhc.kernels.reference import Weights
+
+Arguments = dict[str, Tensor | None]  # of an operator, by name and in order
+
+
+def empty_streams(x: Tensor, *_: object) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def empty_row(x: Tensor, *_: object) -> Tensor:
+    return x.new_empty((*x.shape[:-2], x.shape[-1]))
+
+
+def empty_pre(x: Tensor, *others: object) -> list[Tensor]:
+    """The last argument is `pre_mix`."""
+    gate, pre_mix = x.shape[:-1], others[-1]
+    mixes = [gate, (*gate, gate[-1])] + ([] if pre_mix is None else [gate])
+    return [empty_row(x), *(x.new_empty(shape, dtype=torch.float32) for shape in mixes)]
 
 
 @dataclass(frozen=True)
@@ -44,6 +62,7 @@ class Backend(ABC):
     norm_roundings: ClassVar[int] = 1  # how often a normalised h_in is rounded to the streams' dtype
     takes_bsnd: ClassVar[bool] = False  # as it comes, which saves a view of every argument and result
     checks_large_batch: ClassVar[bool] = False  # at start-up, for kernels that cut up a batch by its size
+    learns: ClassVar[bool] = False  # whether to call `learn`
     remark = ""  # follows its name in the log
 
     def __init__(self, problem: Problem) -> None:
@@ -58,6 +77,14 @@ class Backend(ABC):
     def check_tokens(self) -> tuple[int, ...]:
         """Batch sizes that, with the large one, reach every code path."""
         return (1, 19)
+
+    def pack(self, phi: Tensor) -> bool:
+        """Keep a copy of phi that is faster to read, and say whether there is one."""
+        return False
+
+    def learn(self, operator: Any, arguments: Arguments, results: Sequence[Tensor]) -> None:
+        """Hear of a call that was valid and ran here, so as to take the next such call straight from the dispatcher."""
+        raise NotImplementedError
 
     @abstractmethod
     def post(self, x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> Tensor: ...

@@ -1,6 +1,6 @@
 """Run a backend on its device and compare it with the reference in fp64."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -162,11 +162,24 @@ def _cases(backend: Backend) -> Iterator[tuple[str, dict[str, float]]]:
         yield "in a replayed graph", _errors(backend, sample, replayed)
 
 
-def verify(backend: Backend) -> None:
-    """Raise BackendWrong unless every operator agrees with the reference."""
-    for case, errors in _cases(backend):
+def _require(cases: Iterable[tuple[str, dict[str, float]]]) -> None:
+    for case, errors in cases:
         for result, excess in errors.items():
             if excess > 1:
                 raise BackendWrong(
                     f"disagrees with the reference: {result} {case} is off by {excess:.3g}x the tolerance"
                 )
+
+
+def verify(backend: Backend) -> None:
+    """Raise BackendWrong unless every operator agrees with the reference."""
+    _require(_cases(backend))
+
+
+def verify_packed(backend: Backend, pack: Callable[[Tensor], object]) -> None:
+    """The same for its kernels that read a packed phi."""
+    for tokens in backend.check_tokens():
+        sample = make_sample(backend.problem, tokens)
+        pack(sample.weights.phi)
+        pack(sample.head_weights.phi)
+        _require([(f"at T={tokens}, packed,", measure(backend, sample))])

@@ -3,35 +3,19 @@
 import torch
 from torch import Tensor
 
+from vllm_mhc.kernels.backend import empty_pre, empty_row, empty_streams
 from vllm_mhc.kernels.operator import LIBRARY, Operator
 from vllm_mhc.kernels.reference import Weights
 from vllm_mhc.kernels.selection import choose
 from vllm_mhc.kernels.validation import check_sizes
 
-
-def _empty_streams(x: Tensor, *_: object) -> Tensor:
-    return x.new_empty(x.shape)
-
-
-def _empty_row(x: Tensor, *_: object) -> Tensor:
-    return x.new_empty((*x.shape[:-2], x.shape[-1]))
-
-
-def _empty_pre(x: Tensor, *others: object) -> list[Tensor]:
-    gate, pre_mix = x.shape[:-1], others[-1]
-    mixes = [gate, (*gate, gate[-1])] + ([] if pre_mix is None else [gate])
-    return [_empty_row(x), *(x.new_empty(shape, dtype=torch.float32) for shape in mixes)]
-
-
-post = Operator(
-    "post", "x h_res h_out h_post", "Tensor", lambda backend, *update: backend.post(*update), _empty_streams
-)
+post = Operator("post", "x h_res h_out h_post", "Tensor", lambda backend, *update: backend.post(*update), empty_streams)
 pre = Operator(
     "pre",
     "x phi alpha bias norm_weight pre_mix",
     "Tensor[]",
     lambda backend, x, phi, alpha, bias, gain, pre_mix: backend.pre(x, Weights(phi, alpha, bias, gain), pre_mix),
-    _empty_pre,
+    empty_pre,
 )
 post_pre = Operator(
     "post_pre",
@@ -40,9 +24,9 @@ post_pre = Operator(
     lambda backend, x, h_res, h_out, h_post, phi, alpha, bias, gain, pre_mix: backend.post_pre(
         x, h_res, h_out, h_post, Weights(phi, alpha, bias, gain), pre_mix
     ),
-    lambda *tensors: [_empty_streams(*tensors), *_empty_pre(*tensors)],
+    lambda *tensors: [empty_streams(*tensors), *empty_pre(*tensors)],
 )
-head = Operator("head", "x phi alpha bias", "Tensor", lambda backend, x, *w: backend.head(x, Weights(*w)), _empty_row)
+head = Operator("head", "x phi alpha bias", "Tensor", lambda backend, x, *w: backend.head(x, Weights(*w)), empty_row)
 
 
 def _warm_up(like: Tensor, streams: int, hidden: int, spec_key: str, graphs: bool = False) -> str:

@@ -4,6 +4,8 @@ By then the dispatcher has dealt with modes, subclasses, negative views and zero
 graphs hold these ops, so they are checked on every run too, and never fix a backend.
 """
 
+import threading
+import traceback
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
@@ -21,8 +23,12 @@ from vllm_mhc.kernels.validation import Description, Form, describe
 # Library.define costs a third of torch.library.custom_op per call, which shows in decode.
 LIBRARY = torch.library.Library("vllm_mhc", "DEF")
 
-_PER_TOKEN = ("x", "h_res", "h_out", "h_post", "pre_mix")
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
+_caught = threading.local()  # the error of this thread's last call of a twin
+
+
+def _message(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
 
 
 def _has_tangent(tensors: list[Tensor]) -> bool:
@@ -49,11 +55,12 @@ class Operator:
     def __init__(
         self, name: str, arguments: str, returns: str, on_backend: Callable[..., Any], empty: Callable[..., Any]
     ) -> None:
-        self._names, self._on_backend, self._empty = tuple(arguments.split()), on_backend, empty
-        self._is_head = name == "head"
+        self.names, self._on_backend, self._empty = tuple(arguments.split()), on_backend, empty
+        self.name, self.returns_list, self._is_head = name, returns == "Tensor[]", name == "head"
         self._check_once = lru_cache(maxsize=1024)(self._check_described)
-        schema = ", ".join(f"Tensor{'?' * (argument in validation.OPTIONAL)} {argument}" for argument in self._names)
-        LIBRARY.define(f"{name}({schema}, str spec) -> {returns}")
+        schema = ", ".join(f"Tensor{'?' * (argument in validation.OPTIONAL)} {argument}" for argument in self.names)
+        self._parameters = f"({schema}, str spec)"
+        LIBRARY.define(f"{name}{self._parameters} -> {returns}")
         self.op = getattr(torch.ops.vllm_mhc, name).default
         LIBRARY.impl(name, self._run, "CompositeExplicitAutograd")
         LIBRARY.impl(name, self._autograd, "Autograd", with_keyset=True)
@@ -61,20 +68,40 @@ class Operator:
         torch.library.register_fake(self.op, self._fake, lib=LIBRARY)
 
     def call(self, *given: Any) -> Any:
-        """The op, with our own message for an argument that is no dense tensor."""
+        """The op, with our own message for an argument that is no dense tensor, and a twin's error as it was."""
         try:
             return self.op(*given)
-        except RuntimeError:
-            validation.check_types(self._names, given[:-1])
-            raise
+        except RuntimeError as error:
+            validation.check_types(self.names, given[:-1])
+            original = vars(_caught).pop("error", None)
+            if original is None or not str(error).startswith(type(original).__name__):
+                raise
+        raise original
+
+    def define_twin(self) -> str:
+        """Define the op to which machine code hands a call. It returns an error as the bytes of its message."""
+        name = f"_{self.name}_in_python"
+        LIBRARY.define(f"{name}{self._parameters} -> Tensor[]")
+        LIBRARY.impl(name, self._run_as_twin, "CPU")
+        LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        return f"{LIBRARY.ns}::{name}"
+
+    def _run_as_twin(self, *given: Any) -> list[Tensor]:
+        try:
+            results = self._run(*given)
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # they hold tensors, and a compiled graph will not collect it
+            _caught.error = error
+            return [torch.frombuffer(bytearray(_message(error) + "\0", "ascii", "replace"), dtype=torch.uint8)]
+        return results if self.returns_list else [results]
 
     def check(self, tensors: Sequence[Any], spec: MhcSpec) -> Form:
         """For a call that will reach no kernel. It is not remembered, because its shapes may be symbolic."""
-        validation.check_types(self._names, tensors)
-        return validation.check(self._names, self._is_head, spec, describe(tensors))
+        validation.check_types(self.names, tensors)
+        return validation.check(self.names, self._is_head, spec, describe(tensors))
 
     def _check_described(self, spec_key: str, *descriptions: Description) -> Form:
-        return validation.check(self._names, self._is_head, MhcSpec.from_key(spec_key), descriptions)
+        return validation.check(self.names, self._is_head, MhcSpec.from_key(spec_key), descriptions)
 
     def _run(self, *given: Any) -> Any:
         tensors, spec_key = given[:-1], given[-1]
@@ -86,16 +113,20 @@ class Operator:
         if flat_h_res:
             dense = self._with_square_h_res(dense, streams)
         if len(lead) == 1 or backend.takes_bsnd:
-            return self._on_backend(backend, *dense)
+            results = self._on_backend(backend, *dense)
+            if backend.learns and all(t is None or t.is_contiguous() for t in tensors):
+                arguments = dict(zip(self.names, tensors, strict=True))
+                backend.learn(self, arguments, results if self.returns_list else [results])
+            return results
         rows = [
-            t.flatten(0, 1) if t is not None and name in _PER_TOKEN else t
-            for name, t in zip(self._names, dense, strict=True)
+            t.flatten(0, 1) if t is not None and name in validation.PER_TOKEN else t
+            for name, t in zip(self.names, dense, strict=True)
         ]
         results = self._on_backend(backend, *rows)
         return results.unflatten(0, lead) if isinstance(results, Tensor) else [t.unflatten(0, lead) for t in results]
 
     def _with_square_h_res(self, tensors: Sequence[Any], streams: int) -> list[Any]:
-        named = zip(self._names, tensors, strict=True)
+        named = zip(self.names, tensors, strict=True)
         return [t.unflatten(-1, (streams, streams)) if name == "h_res" else t for name, t in named]
 
     def _fake(self, *given: Any) -> Any:

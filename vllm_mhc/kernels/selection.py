@@ -1,5 +1,7 @@
 """Choose the first backend that is present, covers the problem and passes the start-up check."""
 
+import ctypes
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -38,6 +40,17 @@ PREFERENCE = {
 
 _in_use: ContextVar[str | None] = ContextVar("mhc_backend", default=None)
 
+# A choice holds while these variables and `epoch` stay the same. It is a C integer, as the CPU's machine code reads it.
+VARIABLES = (envs.BACKEND, envs.BATCH_INVARIANT)
+OVERRIDDEN = 1 << 32  # added for as long as any `use_backend` is in force
+epoch = ctypes.c_int64()
+_epoch_lock = threading.Lock()
+
+
+def _shift_epoch(step: int) -> None:
+    with _epoch_lock:
+        epoch.value += step
+
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
@@ -45,9 +58,11 @@ def use_backend(name: str) -> Iterator[None]:
     if name not in BACKENDS:
         raise ValueError(f"name is {name!r}; expected one of {', '.join(BACKENDS)}")
     token = _in_use.set(name)
+    _shift_epoch(OVERRIDDEN)
     try:
         yield
     finally:
+        _shift_epoch(-OVERRIDDEN)
         _in_use.reset(token)
 
 
@@ -191,8 +206,10 @@ def choose(
     if choice is None or (graphs and not choice.backend.problem.graphs):
         problem = Problem(device, dtype, streams, hidden, MhcSpec.from_key(spec_key), batch_invariant, graphs)
         choice = _choices[key] = _choose(problem, forced)
+        _shift_epoch(1)
     return choice
 
 
 def forget_choices() -> None:
     _choices.clear()
+    _shift_epoch(1)

@@ -10,6 +10,7 @@ from vllm_mhc.configs.spec import MAX_HIDDEN, MAX_STREAMS, MIN_STREAMS, MhcSpec
 
 STREAM_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 OPTIONAL = ("norm_weight", "pre_mix")
+PER_TOKEN = ("x", "h_res", "h_out", "h_post", "pre_mix")
 _FP32 = torch.float32
 
 # All that `check` knows of an argument, so its verdict holds for any other with the same description.
@@ -49,6 +50,20 @@ def check_types(names: Sequence[str], values: Sequence[Any]) -> None:
             raise TypeError(f"{name} is {type(value).__name__}; expected a torch.Tensor")
         if value.layout != torch.strided or value.is_nested:
             raise TypeError(f"{name} is {'nested' if value.is_nested else value.layout}; expected a dense tensor")
+
+
+def check_phi(phi: Tensor, streams: int, dtype: torch.dtype, spec: MhcSpec) -> None:
+    """Of a pre or a head, for streams of `dtype`."""
+    if not isinstance(phi, Tensor):
+        raise TypeError(f"phi is {type(phi).__name__}; expected a torch.Tensor")
+    check_types(["phi"], [phi])
+    check_sizes(streams, 1, dtype)
+    rows = spec.num_logits(streams)
+    if phi.dim() != 2 or len(phi) not in (rows, streams) or phi.shape[1] % streams:
+        raise ValueError(f"phi has shape {tuple(phi.shape)}; expected {rows} or {streams} rows of {streams} * D")
+    check_sizes(streams, phi.shape[1] // streams, dtype)
+    if phi.dtype != _FP32:
+        raise ValueError(f"phi has dtype {phi.dtype}; expected {_FP32}")
 
 
 def refuse_freed() -> NoReturn:

@@ -62,7 +62,7 @@ class CheckedWeights(nn.Module):
     def init_mhc(self, vllm_config: VllmConfig) -> None:
         self._model_config = model_config = vllm_config.model_config
         self._parallel_config = vllm_config.parallel_config
-        device = cast(torch.device, vllm_config.device_config.device)
+        self._device = device = cast(torch.device, vllm_config.device_config.device)
         self.load_device = torch.device(vllm_config.load_config.device or device)
         self._is_loaded = False
         self._update_audit: Audit | None = None
@@ -208,5 +208,7 @@ class CheckedWeights(nn.Module):
                     raise CheckpointError(f"mHC tensor {name} holds NaN or Inf, or was not loaded")
         self.ledger.commit()
         self._is_loaded = True
+        for _, module in self._mhc_modules() if self._device.type == "cpu" else ():  # not weights offloaded to it
+            module.pack(cast(torch.dtype, self._model_config.dtype))
         if (inherited := getattr(super(), "process_weights_after_loading", None)) is not None:
             inherited(*args, **kwargs)

@@ -140,9 +140,11 @@ def _init_device(original: Original, worker: WorkerWrapperBase, *args: Any, **kw
         return result
     if not _has_our_config(model_config) and not hasattr(model_config.hf_config, VERSION_KEY):
         with needing_vllm():
+            from vllm_mhc.model_executor.released.packing import pack_after_loading
             from vllm_mhc.model_executor.released.takeover import take_over
 
-            take_over(worker.vllm_config)
+            if take_over(worker.vllm_config):
+                pack_after_loading(worker)
     return result
 
 

@@ -54,6 +54,10 @@ class MhcModule(nn.Module):
         """Give the weights their starting values."""
         raise NotImplementedError
 
+    def pack(self, dtype: torch.dtype) -> bool:
+        """Get ready to serve streams of this dtype, as `ops.pack` does. The weights can still be saved and loaded."""
+        raise NotImplementedError
+
     def extra_repr(self) -> str:
         options = "".join(f", {name}={value!r}" for name, value in self.spec.changes().items())
         return f"{self.hidden}, streams={self.streams}{options}"
@@ -90,6 +94,9 @@ class HyperConnection(MhcModule):
         logits = initial.pre_logits(n, self.index) + initial.post_logits(n, spec) + initial.res_logits(n, spec)
         _start(self.fn, self.base, self.scale, logits)
 
+    def pack(self, dtype: torch.dtype) -> bool:
+        return ops.pack(self.fn, self.streams, dtype, self.spec)
+
     def forward(self, x: Streams, norm_weight: Tensor | None = None) -> tuple[Streams, Tensor]:
         """The streams to `post` the block's output to, and its input, RMS-normalised if `norm_weight` is given."""
         _require_posted(x)
@@ -116,6 +123,9 @@ class HyperHead(MhcModule):
 
     def reset_parameters(self) -> None:
         _start(self.hc_fn, self.hc_base, self.hc_scale, initial.pre_logits(self.streams, self.index))
+
+    def pack(self, dtype: torch.dtype) -> bool:
+        return ops.pack(self.hc_fn, self.streams, dtype, self.spec)
 
     def forward(self, x: Streams) -> Tensor:
         _require_posted(x)

@@ -97,11 +97,13 @@ def test_torch_compile_is_checked_and_timed(bench):
     assert (status, [row["tokens"] for row in rows]) == (0, [2, 3])
 
 
-def test_inputs_and_weights_rotate_through_more_than_a_cache():
-    one = case.Case("mhc_post_pre", Problem(torch.device("cpu"), torch.bfloat16, 4, 2048), 1)
+@pytest.mark.parametrize(("device", "distinct_streams"), [("cpu", 1), ("meta", 128)])
+def test_weights_rotate_through_more_than_a_cache_and_streams_do_off_the_cpu(device, distinct_streams):
+    one = case.Case("mhc_post_pre", Problem(torch.device(device), torch.bfloat16, 4, 2048), 1)
     sets = case.Inputs(one).sets
     assert one.least_bytes == 10 * 2048 * 2
-    assert len({s.x.data_ptr() for s in sets}) == len({s.weights.phi.data_ptr() for s in sets}) == len(sets)
+    assert len({s.x.untyped_storage() for s in sets}) == distinct_streams
+    assert len({s.weights.phi.untyped_storage() for s in sets}) == len(sets)
     assert sum(s.weights.phi.nbytes for s in sets) > 60 << 20  # an H200's L2
 
 

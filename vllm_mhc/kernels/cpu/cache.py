@@ -23,6 +23,10 @@ from vllm_mhc.log import logger
 _DIGESTS = "digests.json"
 _config_lock = Lock()
 
+# Numba's cache sees changes to a function's file and closure, but not to the files that it calls into.
+_code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+SOURCES = int.from_bytes(hashlib.sha256(_code).digest()[:4], "little")
+
 Files = dict[str, bytes]  # by path within a folder
 
 
@@ -83,7 +87,7 @@ def _compile_beside(files: Files, compile_cached: Callable[[], Any]) -> tuple[An
         return kernel, {str(path.relative_to(private)): path.read_bytes() for path in paths}
 
 
-def cached_cfunc(name: str, function: Callable[..., None], signature: Any, **options: Any) -> Any:
+def cached_cfunc(name: str, function: Callable[..., Any], signature: Any, **options: Any) -> Any:
     """`numba.cfunc(signature, cache=True)(function)`, compiled again if the cache is of no use."""
     entry = f"{name}-{sys.implementation.cache_tag}-numba-{numba.__version__}"
     with _config_lock:

@@ -3,20 +3,29 @@
 from typing import Any
 
 from vllm_mhc.configs.spec import MAX_STREAMS
-from vllm_mhc.kernels.cpu.job import BLOCK_STRIDE
+from vllm_mhc.kernels.cpu.job import BLOCK
 from vllm_mhc.kernels.cpu.memory import advance, load, pointer_to, store
-from vllm_mhc.kernels.cpu.projection import padded_rows
-from vllm_mhc.kernels.cpu.simd import LANES, at_least, at_most, exp, fma, inline, jit, local_vectors, splat, sqrt
+from vllm_mhc.kernels.cpu.projection import padded_rows, partials_size
+from vllm_mhc.kernels.cpu.simd import LANES, at_least, at_most, exp, fma, inline, jit, lane, local_vectors, splat, sqrt
 
 _MAX_MATRIX = MAX_STREAMS * MAX_STREAMS
 
 
 @inline
-def _sum_chunks(job: Any, partials: Any, row: int) -> Any:
-    result = splat(0.0)
-    for chunk in range(job.chunks):
-        result = result + load(partials, (chunk * (padded_rows(job) + 1) + row) * BLOCK_STRIDE, None)
-    return result
+def _sum_chunks(job: Any, partials: Any, tokens: int, sums: Any) -> None:
+    """Write sums[row, lane] for so many tokens, and zeros in the other lanes."""
+    size = partials_size(job)
+    for row in range(size):
+        store(sums, row * LANES, splat(0.0))
+    for token in range(tokens):
+        for first_row in range(0, size, LANES):
+            result = splat(0.0)
+            for chunk in range(job.chunks):
+                result = result + load(partials, (chunk * min(job.tokens, BLOCK) + token) * size + first_row, None)
+            if job.row_scales:
+                result = result * load(pointer_to("float32", job.row_scales), first_row, None)
+            for row in range(LANES):
+                sums[(first_row + row) * LANES + token] = lane(result, row)
 
 
 @inline
@@ -58,14 +67,15 @@ def _sinkhorn(job: Any, n: Any, mixes: Any) -> None:
 
 
 @jit
-def compute_mixes(job: Any, n: Any, partials: Any, mixes: Any) -> None:
+def compute_mixes(job: Any, n: Any, partials: Any, tokens: int, mixes: Any) -> None:
     """Write mixes[row, lane]: h_pre, then h_post and h_res as far as phi has rows for them."""
     alpha, bias = pointer_to("float32", job.alpha), pointer_to("float32", job.bias)
-    mean_square = _sum_chunks(job, partials, padded_rows(job)) / splat(n.value * job.hidden)
+    _sum_chunks(job, partials, tokens, mixes)
+    mean_square = load(mixes, padded_rows(job) * LANES, None) / splat(n.value * job.hidden)
     inv_rms = splat(1.0) / sqrt(mean_square + splat(job.norm_eps))
     for row in range(job.rows):
         part = min(row // n.value, 2)
-        value = fma(_sum_chunks(job, partials, row) * inv_rms, splat(alpha[part]), splat(bias[row]))
+        value = fma(load(mixes, row * LANES, None) * inv_rms, splat(alpha[part]), splat(bias[row]))
         if part < 2:
             scale, eps = (splat(job.post_scale), splat(job.post_eps)) if part else (splat(1.0), splat(job.pre_eps))
             value = scale / (splat(1.0) + exp(splat(0.0) - value)) + eps

@@ -3,17 +3,32 @@
 `count` is None for a whole vector, or the number of elements left at the end of a row.
 """
 
+import math
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from vllm_mhc.kernels.cpu.simd import FLOAT, FLOATS, INT, INTS, LANES, broadcast, call, emit, shuffle, vector
+from vllm_mhc.kernels.cpu.simd import (
+    FLOAT,
+    FLOATS,
+    INT,
+    INTS,
+    LANES,
+    ROUNDS_BF16,
+    broadcast,
+    call,
+    emit,
+    fold,
+    shuffle,
+    vector,
+)
 
 # Numba has no 16-bit floats on a CPU, so two integer types stand for them.
 BFLOAT16, FLOAT16, FLOAT32 = types.uint16, types.int16, types.float32
-_ELEMENTS = {"bfloat16": BFLOAT16, "float16": FLOAT16, "float32": FLOAT32}
+PACKED = types.Integer("packed16", 16, signed=True)  # the integers of a packed phi
+_ELEMENTS = {"bfloat16": BFLOAT16, "float16": FLOAT16, "float32": FLOAT32, "packed": PACKED}
 _SHORT = ir.IntType(16)
 PAIR = 2 * LANES
 
@@ -39,7 +54,7 @@ def _read(builder: Any, element: Any, pointer: Any, index: Any, count: Any, lane
 
 def _write(builder: Any, pointer: Any, index: Any, count: Any, values: Any) -> None:
     address = builder.bitcast(builder.gep(pointer, [index]), values.type.as_pointer())
-    if isinstance(count.type, ir.IntType):
+    if count is not None and isinstance(count.type, ir.IntType):
         _masked(builder, "store", values.type, ir.VoidType(), [values, address], count, [])
     else:
         builder.store(values, address, align=1)
@@ -63,13 +78,27 @@ def _round_to_upper_half(builder: Any, values: Any) -> Any:
 
 
 def _plain_nan(builder: Any, values: Any) -> Any:
-    return builder.select(builder.fcmp_unordered("uno", values, values), FLOATS([float("nan")] * LANES), values)
+    if ROUNDS_BF16:  # the instruction keeps any NaN
+        return values
+    nan = FLOAT(math.nan) if values.type == FLOAT else FLOATS([math.nan] * LANES)
+    return builder.select(builder.fcmp_unordered("uno", values, values), nan, values)
+
+
+def _round_to_bfloat16(builder: Any, even: Any, odd: Any) -> Any:
+    """Two vectors, interleaved."""
+    shorts = ir.VectorType(_SHORT, PAIR)
+    if ROUNDS_BF16:
+        values = call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", shorts, odd, even)
+        return shuffle(builder, values, values, [lane // 2 + LANES * (lane % 2) for lane in range(PAIR)])
+    low = builder.bitcast(builder.lshr(_round_to_upper_half(builder, even), _ints(16)), shorts)
+    high = builder.bitcast(_round_to_upper_half(builder, odd), shorts)
+    return shuffle(builder, low, high, [lane + PAIR * (lane % 2) for lane in range(PAIR)])
 
 
 @intrinsic
 def plain_nan(_context: Any, value: Any) -> Any:
     """Replaces any NaN with the default one. Do this to fp32 inputs on their way to a bf16 store."""
-    return emit(vector(value), _plain_nan)
+    return emit(types.float32(types.float32), _plain_nan)
 
 
 @intrinsic(prefer_literal=True)
@@ -90,6 +119,16 @@ def advance(_context: Any, pointer: Any, _elements: Any) -> Any:
 
 
 @intrinsic
+def is_packed(_context: Any, pointer: Any) -> Any:
+    return emit(types.boolean(pointer), lambda _builder, _: ir.IntType(1)(pointer.dtype == PACKED))
+
+
+@intrinsic
+def item_size(_context: Any, pointer: Any) -> Any:
+    return emit(types.int64(pointer), lambda _builder, _: ir.IntType(64)(pointer.dtype.bitwidth // 8))
+
+
+@intrinsic
 def prefetch(_context: Any, pointer: Any, _index: Any) -> Any:
     """Start loading a cache line. Any address is safe."""
 
@@ -102,10 +141,33 @@ def prefetch(_context: Any, pointer: Any, _index: Any) -> Any:
 
 @intrinsic
 def load(_context: Any, pointer: Any, _index: Any, count: Any) -> Any:
+    """Of a packed phi, every second integer, each as the upper half of a 32-bit one. That is one instruction."""
+
     def build(builder: Any, start: Any, index: Any, left: Any) -> Any:
+        if pointer.dtype == PACKED:
+            address = builder.bitcast(builder.gep(start, [builder.sub(index, index.type(1))]), INTS.as_pointer())
+            return builder.sitofp(builder.load(address, align=1), FLOATS)
         return _widen(builder, pointer.dtype, _read(builder, pointer.dtype, start, index, left, LANES))
 
     return emit(vector(pointer, types.int64, count), build)
+
+
+@intrinsic
+def store_totals(_context: Any, pointer: Any, _index: Any, vectors: Any) -> Any:
+    """The sum of the lanes of each of four vectors, in a fixed order."""
+
+    def add_neighbours(builder: Any, first: Any, second: Any, step: int) -> Any:
+        """Within each group of four lanes, which is where shuffles are cheap."""
+        picks = (0, LANES, 1, LANES + 1) if step == 1 else (0, 1, LANES, LANES + 1)
+        low, high = ([group + pick + shift for group in range(0, LANES, 4) for pick in picks] for shift in (0, 2))
+        return builder.fadd(shuffle(builder, first, second, low), shuffle(builder, first, second, high))
+
+    def build(builder: Any, start: Any, index: Any, source: Any) -> None:
+        a, b, c, d = (builder.load(builder.gep(source, [INT(k)])) for k in range(4))
+        sums = add_neighbours(builder, add_neighbours(builder, a, b, 1), add_neighbours(builder, c, d, 1), 2)
+        _write(builder, start, index, None, fold(builder, sums, 4))
+
+    return emit(types.void(pointer, types.int64, vectors), build)
 
 
 @intrinsic
@@ -148,9 +210,7 @@ def store_pair(_context: Any, pointer: Any, _index: Any, count: Any, first: Any,
     def build(builder: Any, start: Any, index: Any, left: Any, a: Any, b: Any) -> None:
         shorts = ir.VectorType(_SHORT, PAIR)
         if pointer.dtype == BFLOAT16:
-            even = builder.bitcast(builder.lshr(_round_to_upper_half(builder, a), _ints(16)), shorts)
-            odd = builder.bitcast(_round_to_upper_half(builder, b), shorts)
-            values = shuffle(builder, even, odd, [lane + PAIR * (lane % 2) for lane in range(PAIR)])
+            values = _round_to_bfloat16(builder, a, b)
         else:
             values = shuffle(builder, a, b, list(range(PAIR)))
         if pointer.dtype == FLOAT16:

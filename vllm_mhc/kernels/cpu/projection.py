@@ -1,149 +1,140 @@
-"""phi @ x and the sum of squares, for a block of tokens over one chunk of columns. Most of the time goes here."""
+"""phi @ x, for a tile of tokens over one chunk of columns. Most of the time goes here.
+
+Its input is `wide`: the chunk in fp32, as [stream, pair of vectors, token, PAIR]. Its output is `partials`, which has
+for each token a sum for each row of phi, then the sum of squares.
+"""
 
 from typing import Any
 
-from vllm_mhc.kernels.cpu.job import BLOCK_STRIDE, TILE_ROWS, TILE_TOKENS
-from vllm_mhc.kernels.cpu.memory import advance, load, pointer_to, prefetch, store
-from vllm_mhc.kernels.cpu.simd import LANES, fixed, fma, inline, jit, local_vectors, splat, total
+from vllm_mhc.kernels.cpu.job import TILE_ROWS, TILE_TOKENS
+from vllm_mhc.kernels.cpu.memory import PAIR, advance, is_packed, load, prefetch, store_totals
+from vllm_mhc.kernels.cpu.simd import LANES, fixed, fma, inline, jit, local_vectors, splat
+from vllm_mhc.kernels.cpu.streams import fetch_stream
 
 _TILE = TILE_TOKENS * TILE_ROWS
-_LINE = 16  # floats in a cache line
-_CARRIERS = 16
-_PACES = (0, *(-(-_LINE // carriers) for carriers in range(1, _CARRIERS + 1)))  # floats per token and line
-_UNROLL = 32 // LANES  # separate sums, so that none waits for the last addition
+_LINE = 64  # bytes
 
 
 @inline
 def padded_rows(job: Any) -> int:
-    """Also the index of the sum of squares, which follows the rows."""
+    """Also the index of the sum of squares."""
     return (job.rows + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS
 
 
-@jit
-def _widen(x: Any, wide: Any, width: int) -> Any:
-    """Copy to fp32, padded with zeros to a whole vector, and return the squares."""
-    squares = local_vectors(_UNROLL)
-    for part in range(_UNROLL):
-        squares[part] = splat(0.0)
-    whole = width - width % (_UNROLL * LANES)
-    for column in range(0, whole, _UNROLL * LANES):
-        for part in range(_UNROLL):
-            values = load(x, column + part * LANES, None)
-            store(wide, column + part * LANES, values)
-            squares[part] = fma(values, values, squares[part])
-    result = splat(0.0)
-    for part in range(_UNROLL):
-        result = result + squares[part]
-    for column in range(whole, width, LANES):
-        values = load(x, column, width - column)
-        store(wide, column, values)
-        result = fma(values, values, result)
-    return result
+@inline
+def partials_size(job: Any) -> int:
+    """Of one token and chunk."""
+    return (padded_rows(job) + LANES) // LANES * LANES
 
 
 @inline
-def _tile_step(tokens: Any, tile: Any, wide: Any, chunk: int, phi_rows: Any, column: int, count: Any) -> None:
+def _tile_rows(job: Any, n: Any, phi: Any, start: int, width: int, row: int, stream: int) -> Any:
+    """Where each row of a tile starts. packing.py has the packed order."""
+    if is_packed(phi):
+        first = advance(phi, (start * padded_rows(job) + row * width) * n.value + stream * TILE_ROWS * width)
+        return first, advance(first, PAIR), advance(first, 2 * PAIR), advance(first, 3 * PAIR)
+    first, length = advance(phi, (row * n.value + stream) * job.hidden + start), n.value * job.hidden
+    last = job.rows - 1 - row  # a ragged tile repeats the last row into sums that nothing reads
+    return (
+        first,
+        advance(first, min(1, last) * length),
+        advance(first, min(2, last) * length),
+        advance(first, min(3, last) * length),
+    )
+
+
+@inline
+def _step(tokens: Any, tile: Any, wide: Any, rows: Any, column: int, left: Any, left_in_second: Any) -> None:
+    """PAIR columns. Each sum sees the same operations whatever `tokens` is."""
     values = local_vectors(TILE_TOKENS)
-    for token in range(tokens.value):
-        values[token] = load(wide, token * chunk + column, None)
-    for row in range(TILE_ROWS):
-        weights = load(phi_rows[row], column, count)
+    for half in range(2):
         for token in range(tokens.value):
-            tile[token * TILE_ROWS + row] = fma(values[token], weights, tile[token * TILE_ROWS + row])
+            values[token] = load(wide, column * TILE_TOKENS + token * PAIR + half * LANES, None)
+        for row in range(TILE_ROWS):
+            if is_packed(rows[row]):
+                weights = load(rows[row], column * TILE_ROWS + half, None)
+            elif half:
+                weights = load(rows[row], column + LANES, left_in_second)
+            else:
+                weights = load(rows[row], column, left)
+            for token in range(tokens.value):
+                tile[token * TILE_ROWS + row] = fma(values[token], weights, tile[token * TILE_ROWS + row])
 
 
 @inline
-def _tile_line(tokens: Any, tile: Any, wide: Any, chunk: int, phi_rows: Any, line: int) -> None:
-    for part in range(_LINE // LANES):
-        _tile_step(tokens, tile, wide, chunk, phi_rows, line * _LINE + part * LANES, None)
+def _fetch_step(rows: Any, column: int, ahead: int) -> None:
+    if is_packed(rows[0]):
+        for line in range(0, TILE_ROWS * PAIR, _LINE // 2):
+            prefetch(rows[0], column * TILE_ROWS + line + ahead)
+    else:
+        for row in range(TILE_ROWS):
+            for line in range(0, PAIR, _LINE // 4):
+                prefetch(rows[row], column + line + ahead)
+
+
+@inline
+def _ahead(job: Any, n: Any, phi: Any, width: int, row: int, turns: int) -> int:
+    """How far on in phi to fetch: the next chunk or, if these tokens are the only ones, the next tile of rows."""
+    rows = padded_rows(job)
+    if is_packed(phi):
+        return (TILE_ROWS if turns == 1 else rows) * n.value * width
+    if turns > 1:
+        return width
+    return TILE_ROWS * n.value * job.hidden if row + TILE_ROWS < rows else width - row * n.value * job.hidden
 
 
 @jit
-def _tiles(
-    tokens: Any, first: int, last: int, job: Any, sums: Any, wide: Any, phi_rows: Any, width: int, ahead: int
+def _project(
+    tokens: Any, job: Any, n: Any, x: Any, phi: Any, wide: Any, partials: Any, columns: Any, share: Any, upcoming: Any
 ) -> None:
-    """Add to the sums of tokens first:last, in tiles of `tokens` x TILE_ROWS, and fetch the phi that lies `ahead`.
+    start, stop = columns
+    turn, turns = share
+    tile, width = local_vectors(_TILE), stop - start
+    real = width if is_packed(phi) else min(stop, job.hidden) - start
+    whole, row_tiles = real - real % PAIR, padded_rows(job) // TILE_ROWS
+    for row_tile in range(row_tiles):
+        row = row_tile * TILE_ROWS
+        for index in range(tokens.value * TILE_ROWS):
+            tile[index] = splat(0.0)
+        ahead = 0
+        if row_tile == turn:
+            ahead, turn = _ahead(job, n, phi, width, row, turns), turn + turns
+        for stream in range(n.value):
+            for token in range(upcoming[0] + row_tile, upcoming[1], row_tiles):
+                fetch_stream(job, n, x, token, stream, upcoming[2], width)
+            rows = _tile_rows(job, n, phi, start, width, row, stream)
+            values = advance(wide, stream * width * TILE_TOKENS)
+            for column in range(0, whole, PAIR):
+                _fetch_step(rows, column, ahead)
+                _step(tokens, tile, values, rows, column, None, None)
+            if not is_packed(phi) and whole < real:
+                _step(tokens, tile, values, rows, whole, real - whole, real - whole - LANES)
+        for token in range(tokens.value):
+            store_totals(partials, token * partials_size(job) + row, advance(tile, token * TILE_ROWS))
 
-    Each sum sees the same operations whatever `tokens` is.
+
+@inline
+def tile_size(tokens: int) -> int:
+    """How many of so many tokens the next tile takes."""
+    if tokens >= TILE_TOKENS and tokens != 8:
+        return TILE_TOKENS
+    return min(TILE_TOKENS, 4 if tokens >= 4 else 2 if tokens >= 2 else 1)
+
+
+@inline
+def project(
+    tokens: int, job: Any, n: Any, x: Any, phi: Any, wide: Any, partials: Any, columns: Any, share: Any, upcoming: Any
+) -> None:
+    """Write the partials of one tile of tokens for these `columns`, and meanwhile fetch what is needed next.
+
+    Tiles of tokens take turns at fetching phi; `share` is this one's turn, and how many there are. `upcoming` is the
+    next tile: its first token, the one past its last, and its first column.
     """
-    tile, chunk, lines = local_vectors(_TILE), job.chunk, width // _LINE
-    # The fetch is spread over the first tokens' tiles, as a burst would stall them.
-    carriers = min(job.tokens, _CARRIERS)
-    pace = _PACES[carriers]
-    sums, wide = advance(sums, first * TILE_ROWS * LANES), advance(wide, first * chunk)
-    for token in range(first, last, tokens.value):
-        for index in range(tokens.value * TILE_ROWS):
-            tile[index] = load(sums, index * LANES, None)
-        if token < carriers:
-            fetched = ahead + token * lines * pace
-            for line in range(lines):
-                for row in range(TILE_ROWS):
-                    prefetch(phi_rows[row], fetched + line * tokens.value * pace)
-                _tile_line(tokens, tile, wide, chunk, phi_rows, line)
-        else:
-            for line in range(lines):
-                _tile_line(tokens, tile, wide, chunk, phi_rows, line)
-        for column in range(lines * _LINE, width, LANES):
-            _tile_step(tokens, tile, wide, chunk, phi_rows, column, width - column)
-        for index in range(tokens.value * TILE_ROWS):
-            store(sums, index * LANES, tile[index])
-        sums, wide = advance(sums, tokens.value * TILE_ROWS * LANES), advance(wide, tokens.value * chunk)
-
-
-@inline
-def _add_rows(job: Any, tokens: int, sums: Any, wide: Any, phi_rows: Any, width: int, ahead: int) -> None:
-    """Whole tiles of tokens, then pairs, then the odd one."""
-    paired, single = tokens - tokens % TILE_TOKENS, tokens - tokens % TILE_TOKENS % 2
-    _tiles(fixed(TILE_TOKENS), 0, paired, job, sums, wide, phi_rows, width, ahead)
-    if paired < single:
-        _tiles(fixed(2), paired, single, job, sums, wide, phi_rows, width, ahead)
-    if single < tokens:
-        _tiles(fixed(1), single, tokens, job, sums, wide, phi_rows, width, ahead)
-
-
-@inline
-def _ahead(job: Any, n: Any, stream: int, row: int, tiles: int) -> int:
-    """How far on in phi the tile lies that is read `tiles` tiles after this one."""
-    row_length, later_row, later_stream, columns = n.value * job.hidden, row, stream, 0
-    for _ in range(tiles):
-        later_row += TILE_ROWS
-        if later_row >= job.rows:
-            later_row, later_stream = 0, later_stream + 1
-        if later_stream == n.value:
-            later_stream, columns = 0, columns + job.chunk
-    return (later_row - row) * row_length + (later_stream - stream) * job.hidden + columns
-
-
-@jit
-def project(job: Any, n: Any, x: Any, tokens: int, start: int, stop: int, scratch: Any, partials: Any) -> None:
-    """Write partials[row, token] for columns start:stop of the `tokens` tokens at x."""
-    hidden, width, rows, row_length = job.hidden, stop - start, padded_rows(job), n.value * job.hidden
-    wide = advance(scratch, job.wide_at)
-    sums = advance(scratch, job.sums_at)  # a vector for each [tile of rows, token, row in the tile]
-    squares = advance(sums, rows * tokens * LANES)
-    for index in range((rows + 1) * tokens):
-        store(sums, index * LANES, splat(0.0))
-
-    for stream in range(n.value):
-        offset = stream * hidden + start
-        for token in range(tokens):
-            more = _widen(advance(x, token * row_length + offset), advance(wide, token * job.chunk), width)
-            store(squares, token * LANES, load(squares, token * LANES, None) + more)
-        phi = advance(pointer_to("float32", job.phi), offset)
-        for row in range(0, rows, TILE_ROWS):
-            last = job.rows - 1  # a ragged tile repeats the last row into sums that nothing reads
-            phi_rows = (
-                advance(phi, row * row_length),
-                advance(phi, min(row + 1, last) * row_length),
-                advance(phi, min(row + 2, last) * row_length),
-                advance(phi, min(row + 3, last) * row_length),
-            )
-            ahead = _ahead(job, n, stream, row, 2 if tokens == 1 else 1)  # one token is through a tile in no time
-            _add_rows(job, tokens, advance(sums, row * tokens * LANES), wide, phi_rows, width, ahead)
-
-    for token in range(tokens):
-        for row in range(0, rows, TILE_ROWS):
-            for part in range(TILE_ROWS):
-                index = row * tokens + token * TILE_ROWS + part
-                partials[(row + part) * BLOCK_STRIDE + token] = total(load(sums, index * LANES, None))
-        partials[rows * BLOCK_STRIDE + token] = total(load(squares, token * LANES, None))
+    if tokens == TILE_TOKENS:
+        _project(fixed(TILE_TOKENS), job, n, x, phi, wide, partials, columns, share, upcoming)
+    elif TILE_TOKENS > 4 and tokens == 4:
+        _project(fixed(4), job, n, x, phi, wide, partials, columns, share, upcoming)
+    elif tokens == 2:
+        _project(fixed(2), job, n, x, phi, wide, partials, columns, share, upcoming)
+    else:
+        _project(fixed(1), job, n, x, phi, wide, partials, columns, share, upcoming)

@@ -25,6 +25,7 @@ from numba.extending import (
 
 FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 LANES = 16 if "+avx512f" in FEATURES else 8 if "+avx2" in FEATURES else 4
+ROUNDS_BF16 = "+avx512bf16" in FEATURES
 REGISTERS = 32 if "+avx512f" in FEATURES or "+neon" in FEATURES else 16
 
 FLOAT, INT = ir.FloatType(), ir.IntType(32)
@@ -86,6 +87,14 @@ def broadcast(builder: Any, scalar: Any, lanes: int = LANES) -> Any:
     return shuffle(builder, single, single, [0] * lanes)
 
 
+def fold(builder: Any, values: Any, lanes: int) -> Any:
+    """Add the upper half to the lower until so many lanes are left."""
+    while (half := values.type.count // 2) >= lanes:
+        low, high = (shuffle(builder, values, values, list(range(start, start + half))) for start in (0, half))
+        values = builder.fadd(low, high)
+    return values
+
+
 @intrinsic(prefer_literal=True)
 def fixed(_context: Any, value: Any) -> Any:
     return emit(Fixed(value.literal_value)(value), lambda builder, _: None)
@@ -129,14 +138,12 @@ def at_most(_context: Any, value: Any, bound: Any) -> Any:
 @intrinsic
 def total(_context: Any, value: Any) -> Any:
     """The sum of the lanes, in a fixed order."""
+    return emit(types.float32(value), lambda builder, v: builder.extract_element(fold(builder, v, 1), INT(0)))
 
-    def build(builder: Any, v: Any) -> Any:
-        while half := v.type.count // 2:
-            low, high = (shuffle(builder, v, v, list(range(start, start + half))) for start in (0, half))
-            v = builder.fadd(low, high)
-        return builder.extract_element(v, INT(0))
 
-    return emit(types.float32(value), build)
+@intrinsic
+def lane(_context: Any, value: Any, _index: Any) -> Any:
+    return emit(types.float32(value, types.int64), lambda builder, v, index: builder.extract_element(v, index))
 
 
 @intrinsic

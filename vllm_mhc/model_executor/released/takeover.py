@@ -15,8 +15,8 @@ from vllm_mhc.model_executor.released.sites import sites_for
 from vllm_mhc.model_executor.warm_up import warm_up_for
 
 
-def take_over(vllm_config: Any) -> None:
-    """Replace all of the model's call sites or none, warm the backend up, and say which and why in one line."""
+def take_over(vllm_config: Any) -> bool:
+    """Replace all of the model's call sites (True) or none, warm the backend up, and say which and why in one line."""
     model = vllm_config.model_config
     config, family = model.hf_text_config, find_family(model)
     platform, device = _platform()
@@ -31,7 +31,7 @@ def take_over(vllm_config: Any) -> None:
         if reason:
             raise ValueError(f"{reason}, but vllm-mhc cannot replace the mHC of {subject}; drop --plugin mhc")
         logger.warning("mHC of %s: took no call site; left all, because vllm-mhc has no replacement for them", subject)
-        return
+        return False
     # Only the CPU backend has been measured against vLLM's own kernels: see docs/performance.md.
     if not reason and platform == "cpu" and warm_up() == "cpu":
         reason = "our CPU kernels were measured to be faster than vLLM's"
@@ -43,12 +43,13 @@ def take_over(vllm_config: Any) -> None:
             _names(sites),
             envs.BACKEND,
         )
-        return
+        return False
     _refuse_whole_step_kernels(vllm_config, reason)
     backend = warm_up()
     taken = _names(patch(sites, spec))
     left = "the exit's weighted sum, which has no gate to compute" if family is V41 else "none"
     logger.info("mHC of %s: took %s for backend %s, because %s; left %s", subject, taken, backend, reason, left)
+    return True
 
 
 def _platform() -> tuple[str, str]:

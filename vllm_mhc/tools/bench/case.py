@@ -14,6 +14,7 @@ from vllm_mhc.kernels.reference import Weights
 DISTINCT_TOKENS = 61
 ROTATED_BYTES = 256 << 20  # several times the last cache of any device that we target
 MAX_SETS = 128
+SITES = 86  # as in DeepSeek-V4-Flash
 
 _CALLS: dict[str, Callable[[Backend, Sample], Sequence[Tensor]]] = {
     "mhc_post_pre": lambda backend, s: backend.post_pre(s.x, s.h_res, s.h_out, s.h_post, s.weights, s.pre_mix),
@@ -51,7 +52,10 @@ def _convert(sample: Sample, per_token: Callable[[Tensor], Tensor], weight: Call
 
 
 class Inputs:
-    """Sets of arguments at distinct addresses, so many that no call finds its streams or weights in a cache."""
+    """Sets of arguments. Their weights are distinct, so that no call finds them in a cache, as in a model.
+
+    On a CPU they share their streams, which the block before has left in the cache. Elsewhere those are distinct too.
+    """
 
     def __init__(self, case: Case) -> None:
         self._device, self._tokens = case.problem.device, case.tokens
@@ -59,17 +63,25 @@ class Inputs:
         distinct = make_sample(host, DISTINCT_TOKENS)
         exact = case.call(ReferenceBackend(host), _convert(distinct, Tensor.double, Tensor.double))
         self._expected = [result.float().to(self._device).flatten(1) for result in exact]
+        self._distinct = _convert(distinct, lambda t: t.to(self._device), lambda t: t.to(self._device))
 
-        distinct = _convert(distinct, lambda t: t.to(self._device), lambda t: t.to(self._device))
-        count = min(max(ROTATED_BYTES // (case.least_bytes + distinct.weights.phi.nbytes), 2), MAX_SETS)
-        self.sets = [_convert(distinct, self._picker(index), Tensor.clone) for index in range(count)]
+        if self._device.type == "cpu":
+            first, count = self.sample(0), min(ROTATED_BYTES // case.least_bytes, SITES)
+            self.sets = [_convert(first, lambda t: t, Tensor.clone) for _ in range(max(count, 2))]
+        else:
+            count = min(ROTATED_BYTES // (case.least_bytes + distinct.weights.phi.nbytes), MAX_SETS)
+            self.sets = [self.sample(index) for index in range(max(count, 2))]
+
+    def sample(self, index: int) -> Sample:
+        """Each index has other tokens."""
+        return _convert(self._distinct, self._picker(index), Tensor.clone)
 
     def _picker(self, index: int) -> Callable[[Tensor], Tensor]:
         rows = torch.arange(index, index + self._tokens, device=self._device) % DISTINCT_TOKENS
         return lambda distinct: distinct[rows]
 
     def error(self, index: int, results: Sequence[Tensor]) -> float:
-        """The largest error in the results for one set, relative to the token's largest value."""
+        """The largest error in the results for `sample(index)`, relative to the token's largest value."""
         pick, worst = self._picker(index), 0.0
         for got, want in zip(results, self._expected, strict=True):
             errors = pick(want).sub_(got.reshape(self._tokens, -1)).abs_().amax(1) / pick(want.abs().amax(1))

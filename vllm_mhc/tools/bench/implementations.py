@@ -21,20 +21,61 @@ from vllm_mhc import ops
 from vllm_mhc.kernels import selection
 from vllm_mhc.kernels.backend import Backend, Problem, ReferenceBackend
 from vllm_mhc.kernels.check import Sample
+from vllm_mhc.kernels.reference import Weights
+from vllm_mhc.nn.modules import HyperConnection, HyperHead, MhcModule
+from vllm_mhc.nn.streams import Streams
 from vllm_mhc.tools.bench.case import Case
 
 Call = Callable[[], Sequence[Tensor]]
 Prepare = Callable[[Case, Sample], Call]
 
-OURS, COPY, COMPILED = "vllm_mhc", "copy", "torch.compile"
+OURS, PLAIN, COPY, COMPILED = "vllm_mhc", "vllm_mhc.ops", "copy", "torch.compile"
 
 
-def _public_ops(case: Case, s: Sample) -> Call:
-    """As a user calls them: validation, dispatch and allocation included."""
-    problem, spec, update = case.problem, case.problem.spec, (s.x, s.h_res, s.h_out, s.h_post)
-    choice = selection.choose(s.x.device, problem.dtype, problem.streams, problem.hidden, spec.key)
-    for name, error in choice.failures.items():  # serving moves on to the next backend, but a benchmark must not
+def _require_best_backend(problem: Problem, device: torch.device) -> None:
+    """Serving moves on to the next backend after a failure, but a benchmark must not."""
+    choice = selection.choose(device, problem.dtype, problem.streams, problem.hidden, problem.spec.key)
+    for name, error in choice.failures.items():
         raise type(error)(f"backend {name}: {error}")
+
+
+def _served(module_class: type[MhcModule], problem: Problem, w: Weights) -> MhcModule:
+    with torch.device("meta"):
+        module = module_class(problem.hidden, problem.streams, problem.spec, index=0)
+    for name, weight in zip(dict(module.named_parameters()), (w.phi, w.bias, w.alpha), strict=True):
+        setattr(module, name, torch.nn.Parameter(weight.clone(), requires_grad=False))
+    module.pack(problem.dtype)
+    return module
+
+
+def _packed_modules(case: Case, s: Sample) -> Call:
+    """As a served model calls them."""
+    problem, gain = case.problem, s.weights.norm_weight
+    _require_best_backend(problem, s.x.device)
+    if problem.spec.delayed_pre:  # which only the operators carry
+        phi = s.weights.phi.clone()
+        ops.pack(phi, problem.streams, problem.dtype, problem.spec)
+        return _plain_ops(case, s._replace(weights=s.weights._replace(phi=phi)))
+    alone, waiting = Streams(s.x), Streams(s.x, s.h_post, s.h_res, problem.spec, s.h_out)
+    if case.op == "mhc_post":
+        return lambda: [waiting.tensor()]
+    if case.op == "mhc_head":
+        head = _served(HyperHead, problem, s.head_weights)
+        return lambda: [head(alone)]
+    connection = _served(HyperConnection, problem, s.weights)
+    x, first = (alone, 1) if case.op == "mhc_pre" else (waiting, 0)
+
+    def call() -> Sequence[Tensor]:
+        (x_next, h_post, h_res, _, _), h_in = connection(x, gain)
+        return (x_next, h_in, h_post, h_res)[first:]
+
+    return call
+
+
+def _plain_ops(case: Case, s: Sample) -> Call:
+    """With weights that nobody has packed."""
+    spec, update = case.problem.spec, (s.x, s.h_res, s.h_out, s.h_post)
+    _require_best_backend(case.problem, s.x.device)
     phi, alpha, bias, gain = s.weights
     options: dict[str, Any] = {"norm_weight": gain, "spec": spec, "pre_mix": s.pre_mix}
     calls: dict[str, Call] = {
@@ -46,10 +87,18 @@ def _public_ops(case: Case, s: Sample) -> Call:
     return calls[case.op]
 
 
-def _copy(case: Case, _sample: Sample) -> Call:
-    """The floor: a plain copy that moves the least bytes that the operator can."""
+def _buffers(case: Case) -> tuple[Tensor, Tensor]:
     source = torch.randint(256, (case.least_bytes // 2,), dtype=torch.uint8, device=case.problem.device)
-    return lambda: [source.clone()]
+    return source, source.clone()
+
+
+_shared_buffers = lru_cache(maxsize=1)(_buffers)
+
+
+def _copy(case: Case, _sample: Sample) -> Call:
+    """The floor: it moves the least bytes that the operator can, into memory that has no page left to fault in."""
+    source, target = (_shared_buffers if case.problem.device.type == "cpu" else _buffers)(case)
+    return lambda: [target.copy_(source)]
 
 
 @lru_cache(maxsize=1)
@@ -69,7 +118,7 @@ def _from_backend(build: Callable[[Problem], Backend]) -> Prepare:
 
 
 def by_name(name: str) -> Prepare:
-    built_in: dict[str, Prepare] = {OURS: _public_ops, COPY: _copy, COMPILED: _compiled}
+    built_in: dict[str, Prepare] = {OURS: _packed_modules, PLAIN: _plain_ops, COPY: _copy, COMPILED: _compiled}
     if name in selection.BACKENDS:
         return _from_backend(partial(selection.checked_backend, name))
     if name not in built_in:
@@ -80,7 +129,7 @@ def by_name(name: str) -> Prepare:
 def default_names(device: torch.device) -> list[str]:
     if device.type == "npu":
         return [OURS, *selection.PREFERENCE["npu"], COPY]
-    return [OURS, COMPILED, COPY]
+    return [OURS, *[PLAIN] * (device.type == "cpu"), COMPILED, COPY]
 
 
 def load_peer(path: Path) -> tuple[str, Prepare]:

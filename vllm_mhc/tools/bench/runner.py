@@ -12,7 +12,7 @@ import torch
 from vllm_mhc import ops
 from vllm_mhc.errors import BackendError
 from vllm_mhc.tools.bench.case import Case, Inputs
-from vllm_mhc.tools.bench.implementations import COPY, OURS, Prepare
+from vllm_mhc.tools.bench.implementations import COPY, OURS, PLAIN, Prepare
 from vllm_mhc.tools.bench.timing import Timer, make_timer, take_turns
 
 # Wide enough for peers that round phi to bf16, and far below what a wrong formula gives. Rows record the error.
@@ -60,8 +60,8 @@ def _row(case: Case, name: str, seconds: list[float], error: float | None) -> Ro
         "batch_invariant": problem.batch_invariant,
     }
     if problem.device.type == "cpu":
-        row["threads"] = torch.get_num_threads()
-    if name == OURS:
+        row |= {"threads": torch.get_num_threads(), "instructions": torch.backends.cpu.get_cpu_capability()}
+    if name in (OURS, PLAIN):
         row["backend"] = ops.warm_up(problem.streams, problem.hidden, problem.dtype, problem.device, problem.spec)
     return row | {"versions": versions()}
 
@@ -79,17 +79,15 @@ def run_case(case: Case, implementations: dict[str, Prepare], rounds: int) -> Ou
         calls = []
         try:
             calls = [prepare(case, sample) for sample in inputs.sets]
-            # Another set each time: recycled memory then cannot hold the right answer already.
-            index = turn % len(calls)
-            results = getattr(calls[index], "with_norm", calls[index])()
-            if name != COPY:
-                errors[name] = inputs.error(index, results)
+            if name != COPY:  # other tokens each time, so that recycled memory cannot hold the right answer already
+                call = prepare(case, inputs.sample(turn + 1))
+                errors[name] = inputs.error(turn + 1, getattr(call, "with_norm", call)())
             if errors.get(name, 0) > MAX_ERROR:
                 outcome.failed[name] = f"wrong results: the error is {errors[name]:.3g}, and {MAX_ERROR} is allowed"
             else:
                 timers[name] = make_timer(case.problem.device, calls)
         except Exception as error:  # one broken peer must not cost the others their run
-            declined = name != OURS and not calls and _is_limit(error)
+            declined = name not in (OURS, PLAIN) and not calls and _is_limit(error)
             (outcome.skipped if declined else outcome.failed)[name] = f"{type(error).__name__}: {error}"
     times = take_turns(timers, len(inputs.sets), rounds, TURN_SECONDS)
     outcome.rows.extend(_row(case, name, seconds, errors.get(name)) for name, seconds in times.items())

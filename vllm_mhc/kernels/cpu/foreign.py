@@ -1,0 +1,88 @@
+"""Calling C from Numba, with every argument and result a 64-bit word."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from vllm_mhc.kernels.cpu.simd import call, emit
+
+_WORD = ir.IntType(64)
+WORDS = types.CPointer(types.int64)
+
+
+def _call(builder: Any, name: str, arguments: list[Any]) -> Any:
+    # Through a cast, as Numba may have declared the function in this module with its real types.
+    function = builder.module.globals.get(name)
+    if function is None:
+        return call(builder, name, _WORD, *arguments)
+    signature = ir.FunctionType(_WORD, [_WORD] * len(arguments))
+    return builder.call(builder.bitcast(function, signature.as_pointer()), arguments)
+
+
+@intrinsic(prefer_literal=True)
+def c_call(_context: Any, name: Any, arguments: Any) -> Any:
+    """`name(*arguments)`. Only the low half is valid of a result that C declares as `int`."""
+
+    def build(builder: Any, _name: Any, values: Any) -> Any:
+        return _call(builder, name.literal_value, cgutils.unpack_tuple(builder, values))
+
+    return emit(types.int64(name, types.UniTuple(types.int64, len(arguments))), build)
+
+
+@intrinsic(prefer_literal=True)
+def c_ask(_context: Any, name: Any, arguments: Any) -> Any:
+    """What `name(*arguments, &answer)` writes to its last argument, or 0 if it fails and writes nothing."""
+
+    def build(builder: Any, _name: Any, values: Any) -> Any:
+        answer = cgutils.alloca_once(builder, _WORD)
+        builder.store(_WORD(0), answer)
+        _call(builder, name.literal_value, [*cgutils.unpack_tuple(builder, values), builder.ptrtoint(answer, _WORD)])
+        return builder.load(answer)
+
+    return emit(types.int64(name, types.UniTuple(types.int64, len(arguments))), build)
+
+
+@intrinsic(prefer_literal=True)
+def symbol(_context: Any, name: Any) -> Any:
+    """The address that `llvmlite.binding.add_symbol` gave this name. It may differ from the one at compile time."""
+
+    def build(builder: Any, _name: Any) -> Any:
+        module, text = builder.module, name.literal_value
+        return builder.ptrtoint(module.globals.get(text) or ir.GlobalVariable(module, _WORD, text), _WORD)
+
+    return emit(types.int64(name), build)
+
+
+@intrinsic(prefer_literal=True)
+def c_string(_context: Any, text: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, _arguments: Any) -> Any:
+        return builder.ptrtoint(context.insert_const_string(builder.module, text.literal_value), _WORD)
+
+    return types.int64(text), generate
+
+
+@intrinsic(prefer_literal=True)
+def local_words(_context: Any, count: Any) -> Any:
+    """The address of so many words on the stack."""
+    array = ir.ArrayType(_WORD, count.literal_value)
+    return emit(types.int64(count), lambda builder, _: builder.ptrtoint(cgutils.alloca_once(builder, array), _WORD))
+
+
+@intrinsic
+def words_at(_context: Any, _address: Any) -> Any:
+    return emit(WORDS(types.int64), lambda builder, address: builder.inttoptr(address, _WORD.as_pointer()))
+
+
+@intrinsic
+def record_at(_context: Any, _address: Any, dtype: Any) -> Any:
+    """A NumPy record that lives at this address."""
+    byte = ir.IntType(8)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = builder.inttoptr(arguments[0], byte.as_pointer())
+        return builder.bitcast(address, context.get_value_type(signature.return_type))
+
+    return dtype.dtype(types.int64, dtype), generate
