@@ -103,7 +103,7 @@ class CpuBackend(Backend):
         return packs.keep_packed(phi, self._packer)
 
     def _packer(self, phi: Tensor) -> tuple[int, int, int, int, packing.Packed] | None:
-        packed, error = packing.pack(phi.detach(), self.problem.streams)
+        packed, error = packing.pack(phi.detach(), self.problem.streams, self.problem.dtype)
         if error <= packing.MAX_ERROR:
             return self._kernel, len(phi), self.problem.hidden, self._compile("packed"), packed
         logger.warning("A phi stays in fp32, which is slower: in 16 bits a row would be off by %.2g", error)

@@ -7,7 +7,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from vllm_mhc.kernels.cpu.simd import call, emit
+from vllm_mhc.kernels.cpu.simd import call, emit, on_stack
 
 _WORD = ir.IntType(64)
 WORDS = types.CPointer(types.int64)
@@ -37,7 +37,7 @@ def c_ask(_context: Any, name: Any, arguments: Any) -> Any:
     """What `name(*arguments, &answer)` writes to its last argument, or 0 if it fails and writes nothing."""
 
     def build(builder: Any, _name: Any, values: Any) -> Any:
-        answer = cgutils.alloca_once(builder, _WORD)
+        answer = on_stack(builder, _WORD, 1)
         builder.store(_WORD(0), answer)
         _call(builder, name.literal_value, [*cgutils.unpack_tuple(builder, values), builder.ptrtoint(answer, _WORD)])
         return builder.load(answer)
@@ -67,8 +67,8 @@ def c_string(_context: Any, text: Any) -> Any:
 @intrinsic(prefer_literal=True)
 def local_words(_context: Any, count: Any) -> Any:
     """The address of so many words on the stack."""
-    array = ir.ArrayType(_WORD, count.literal_value)
-    return emit(types.int64(count), lambda builder, _: builder.ptrtoint(cgutils.alloca_once(builder, array), _WORD))
+    size = count.literal_value
+    return emit(types.int64(count), lambda builder, _: builder.ptrtoint(on_stack(builder, _WORD, size), _WORD))
 
 
 @intrinsic

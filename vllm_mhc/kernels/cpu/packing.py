@@ -22,7 +22,7 @@ _TINY = torch.finfo(torch.float32).tiny
 
 
 class Packed(NamedTuple):
-    integers: Tensor  # [chunk, tile of rows, stream, pair of vectors, row, lane, vector of the pair]
+    integers: Tensor  # [chunk, tile of rows, stream, pair of vectors, row, column]
     column_scales: Tensor  # [chunk, stream, column]
     row_scales: Tensor  # then 1 for the sum of squares, as in a token's partial sums
 
@@ -30,8 +30,8 @@ class Packed(NamedTuple):
 def _reading_order(shape: torch.Size, cuts: list[int]) -> Tensor:
     """Indices into (rows, n, columns), in the order in which the kernel reads them."""
     tiles = torch.arange(shape.numel(), device="cpu").view(-1, TILE_ROWS, *shape[1:])
-    chunks = (chunk.unflatten(-1, (-1, 2, LANES)) for chunk in tiles.tensor_split(cuts, -1))
-    return torch.cat([chunk.permute(0, 2, 3, 1, 5, 4).flatten() for chunk in chunks])
+    chunks = (chunk.unflatten(-1, (-1, 2 * LANES)) for chunk in tiles.tensor_split(cuts, -1))
+    return torch.cat([chunk.permute(0, 2, 3, 1, 4).flatten() for chunk in chunks])
 
 
 def _lower_halves(integers: Tensor) -> Tensor:
@@ -46,12 +46,14 @@ def _round(exact: Tensor) -> Tensor:
     return integers.short()
 
 
-def pack(phi: Tensor, streams: int) -> tuple[Packed, float]:
+def pack(phi: Tensor, streams: int, dtype: torch.dtype) -> tuple[Packed, float]:
     """The packed form, and the error of its worst row: NaN if phi is not finite."""
     rows, hidden = len(phi), phi.shape[1] // streams
     chunks = count_chunks(streams, hidden)
     *cuts, width = (chunk_start(hidden, chunks, chunk + 1) for chunk in range(chunks))
     weights = pad(phi.view(rows, streams, hidden), (0, width - hidden, 0, 0, 0, -rows % TILE_ROWS))
+    if dtype != torch.bfloat16:  # the kernel reads the even entries, then the odd ones, as it does with bf16 streams
+        weights = weights.unflatten(-1, (-1, 2, LANES)).mT.flatten(-3)
     row_scales = weights.abs().amax((1, 2), keepdim=True).clamp(min=_TINY)
     row_scales *= torch.linalg.vector_norm(weights / row_scales, dim=(1, 2), keepdim=True)  # squares may underflow
     unit_rows = weights / row_scales.where(row_scales > 0, 1)

@@ -87,7 +87,7 @@ def learn(
     choice = selection.choose(problem.device, problem.dtype, problem.streams, problem.hidden, problem.spec.key)
     if epoch >= selection.OVERRIDDEN or choice.backend is not backend or os.environ is not _OS[2]:
         return
-    lead_dims = next(iter(arguments.values())).dim() - 2  # type: ignore[union-attr]
+    lead_dims = next(iter(arguments.values())).dim() - 2
     forms = [_form(name, tensor, name in PER_TOKEN, lead_dims) for name, tensor in arguments.items()]
     forms += [_form(name, tensor, True, lead_dims) for name, tensor in results.items()]
     key = (number, problem.spec.key, variables, lead_dims, *forms)

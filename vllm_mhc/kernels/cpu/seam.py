@@ -34,6 +34,9 @@ def _sweep(job: Any, n: Any, x: Any, phi: Any, tokens: Any, chunks: Any, wide: A
     stop = _chunk_start(job.hidden, job.chunks, chunks[0])
     for chunk in range(chunks[0], chunks[1]):
         start, stop = stop, _chunk_start(job.hidden, job.chunks, chunk + 1)
+        if job.column_scales:
+            for column in range(stop * n.value, (2 * stop - start) * n.value, 32):
+                prefetch(pointer_to("bfloat16", job.column_scales), column)
         token, turn = first, 0
         while token < last:
             count = tile_size(last - token)

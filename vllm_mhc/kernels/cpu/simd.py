@@ -100,12 +100,21 @@ def fixed(_context: Any, value: Any) -> Any:
     return emit(Fixed(value.literal_value)(value), lambda builder, _: None)
 
 
+def on_stack(builder: Any, element: Any, count: int) -> Any:
+    """Not initialised. LLVM keeps the array in registers when every index is a constant."""
+    with builder.goto_entry_block():
+        array = builder.alloca(ir.ArrayType(element, count))
+    return builder.bitcast(array, element.as_pointer())
+
+
 @intrinsic(prefer_literal=True)
 def local_vectors(_context: Any, count: Any) -> Any:
-    """An array on the stack. LLVM keeps it in registers when every index is a constant."""
-    array = ir.ArrayType(FLOATS, count.literal_value)
-    signature = types.CPointer(vector)(count)
-    return emit(signature, lambda builder, _: builder.bitcast(cgutils.alloca_once(builder, array), FLOATS.as_pointer()))
+    return emit(types.CPointer(vector)(count), lambda builder, _: on_stack(builder, FLOATS, count.literal_value))
+
+
+@intrinsic(prefer_literal=True)
+def local_floats(_context: Any, count: Any) -> Any:
+    return emit(types.CPointer(types.float32)(count), lambda builder, _: on_stack(builder, FLOAT, count.literal_value))
 
 
 @intrinsic

@@ -20,9 +20,10 @@ from vllm_mhc.kernels.cpu.memory import (
     store,
     store_pair,
 )
-from vllm_mhc.kernels.cpu.simd import LANES, fma, inline, jit, local_vectors, splat, total
+from vllm_mhc.kernels.cpu.simd import LANES, fma, inline, jit, local_floats, local_vectors, splat, total
 
 _MAX_MIXES = MAX_STREAMS * (MAX_STREAMS + 1)
+_MAX_MIXED = 2 * MAX_STREAMS
 
 
 @inline
@@ -47,24 +48,30 @@ def fetch_stream(job: Any, n: Any, x: Any, token: int, stream: int, start: int, 
 def _load_mixes(job: Any, n: Any, token: int, mixes: Any) -> None:
     h_post, h_res = pointer_to("float32", job.h_post), pointer_to("float32", job.h_res)
     for i in range(n.value):
-        mixes[i] = splat(plain_nan(h_post[token * n.value + i]))
+        mixes[i] = plain_nan(h_post[token * n.value + i])
     for i in range(n.value * n.value):
-        mixes[n.value + i] = splat(plain_nan(h_res[token * n.value * n.value + i]))
+        mixes[n.value + i] = plain_nan(h_res[token * n.value * n.value + i])
+
+
+@inline
+def _mix(n: Any, x: Any, h_out: Any, hidden: int, mixes: Any, column: int, count: Any, mixed: Any) -> None:
+    """Write a pair of vectors of each new stream to `mixed`."""
+    a, b = load_pair(h_out, column, count, x)
+    for i in range(n.value):
+        mixed[2 * i], mixed[2 * i + 1] = splat(mixes[i]) * a, splat(mixes[i]) * b
+    for j in range(n.value):
+        a, b = load_pair(x, j * hidden + column, count, x)
+        for i in range(n.value):
+            mix = splat(mixes[(j + 1) * n.value + i])
+            mixed[2 * i], mixed[2 * i + 1] = fma(mix, a, mixed[2 * i]), fma(mix, b, mixed[2 * i + 1])
 
 
 @inline
 def _post_columns(n: Any, x: Any, h_out: Any, x_next: Any, hidden: int, mixes: Any, column: int, count: Any) -> None:
-    first, second = local_vectors(MAX_STREAMS), local_vectors(MAX_STREAMS)
-    a, b = load_pair(h_out, column, count, x)
+    mixed = local_vectors(_MAX_MIXED)
+    _mix(n, x, h_out, hidden, mixes, column, count, mixed)
     for i in range(n.value):
-        first[i], second[i] = mixes[i] * a, mixes[i] * b
-    for j in range(n.value):
-        a, b = load_pair(x, j * hidden + column, count, x)
-        for i in range(n.value):
-            mix = mixes[(j + 1) * n.value + i]
-            first[i], second[i] = fma(mix, a, first[i]), fma(mix, b, second[i])
-    for i in range(n.value):
-        store_pair(x_next, i * hidden + column, count, first[i], second[i])
+        store_pair(x_next, i * hidden + column, count, mixed[2 * i], mixed[2 * i + 1])
 
 
 @inline
@@ -78,7 +85,7 @@ def _token_rows(job: Any, n: Any, x: Any, token: int, start: int) -> Any:
 @jit
 def post(job: Any, n: Any, x: Any, token: int, start: int, stop: int) -> None:
     """Columns start:stop of one token's new streams, while fetching those of the next token."""
-    hidden, mixes = job.hidden, local_vectors(_MAX_MIXES)
+    hidden, mixes = job.hidden, local_floats(_MAX_MIXES)
     width = min(stop, hidden) - start
     whole = width - width % PAIR
     _load_mixes(job, n, token, mixes)
@@ -94,40 +101,48 @@ def post(job: Any, n: Any, x: Any, token: int, start: int, stop: int) -> None:
 
 
 @inline
-def _widen_columns(n: Any, x: Any, hidden: int, phi: Any, target: Any, column: int, left: Any, more: Any) -> None:
-    wide, scales, width, squares = target
-    for stream in range(n.value):
-        a, b = load(x, stream * hidden + column, left), load(x, stream * hidden + column + LANES, more)
-        at, index = stream % 2 * 2, stream * width + column
-        squares[at], squares[at + 1] = fma(a, a, squares[at]), fma(b, b, squares[at + 1])
-        if is_packed(phi):
-            a, b = a * load(scales, index, None), b * load(scales, index + LANES, None)
-        store(wide, index * TILE_TOKENS, a)
-        store(wide, index * TILE_TOKENS + LANES, b)
+def _widen(x: Any, phi: Any, target: Any, stream: int, column: int, left: Any, left_in_second: Any) -> None:
+    """A pair of one stream's vectors, in the order of phi's columns. A packed phi has the order that is cheapest."""
+    hidden, width, wide, scales, squares = target
+    source, index, at = stream * hidden + column, stream * width + column, stream % 2 * 2
+    if is_packed(phi):
+        a, b = load_pair(x, source, left, x)
+    else:
+        a, b = load(x, source, left), load(x, source + LANES, left_in_second)
+    squares[at], squares[at + 1] = fma(a, a, squares[at]), fma(b, b, squares[at + 1])
+    if is_packed(phi):
+        scale_a, scale_b = load_pair(scales, index, None, scales)
+        a, b = a * scale_a, b * scale_b
+    store(wide, index * TILE_TOKENS, a)
+    store(wide, index * TILE_TOKENS + LANES, b)
 
 
 @jit
 def post_and_widen(job: Any, n: Any, x: Any, phi: Any, token: int, start: int, stop: int, wide: Any) -> Any:
     """One token's chunk: post-mix it if there is a post, copy it to `wide`, and return its sum of squares."""
-    hidden, mixes, squares = job.hidden, local_vectors(_MAX_MIXES), local_vectors(4)
+    hidden, mixes, mixed, squares = job.hidden, local_floats(_MAX_MIXES), local_vectors(_MAX_MIXED), local_vectors(4)
     for index in range(4):
         squares[index] = splat(0.0)
-    target = (wide, advance(pointer_to("bfloat16", job.column_scales), start * n.value), stop - start, squares)
-    real = min(stop, hidden) - start
+    scales = advance(pointer_to("bfloat16", job.column_scales), start * n.value)
+    target, real = (hidden, stop - start, wide, scales, squares), min(stop, hidden) - start
     whole = real - real % PAIR
     x, h_out, x_next = _token_rows(job, n, x, token, start)
     if job.x_next:
         _load_mixes(job, n, token, mixes)
         for column in range(0, whole, PAIR):
-            _post_columns(n, x, h_out, x_next, hidden, mixes, column, None)
-            _widen_columns(n, x_next, hidden, phi, target, column, None, None)
+            _mix(n, x, h_out, hidden, mixes, column, None, mixed)
+            for stream in range(n.value):
+                store_pair(x_next, stream * hidden + column, None, mixed[2 * stream], mixed[2 * stream + 1])
+                _widen(x_next, phi, target, stream, column, None, None)  # LLVM keeps what was stored in a register
         if whole < real:
             _post_columns(n, x, h_out, x_next, hidden, mixes, whole, real - whole)
     else:
         for column in range(0, whole, PAIR):
-            _widen_columns(n, x, hidden, phi, target, column, None, None)
+            for stream in range(n.value):
+                _widen(x, phi, target, stream, column, None, None)
     for column in range(whole, stop - start, PAIR):
-        _widen_columns(n, x_next, hidden, phi, target, column, real - column, real - column - LANES)
+        for stream in range(n.value):
+            _widen(x_next, phi, target, stream, column, real - column, real - column - LANES)
     return total((squares[0] + squares[1]) + (squares[2] + squares[3]))
 
 
