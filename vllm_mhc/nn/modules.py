@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from vllm_mhc import ops
 from vllm_mhc.configs.layout import check_mhc_tensor
 from vllm_mhc.configs.spec import MAX_HIDDEN, MAX_STREAMS, MIN_STREAMS, MhcSpec
+from vllm_mhc.kernels import library
 from vllm_mhc.nn import initial
 from vllm_mhc.nn.streams import Streams
 
@@ -62,6 +63,13 @@ class MhcModule(nn.Module):
         options = "".join(f", {name}={value!r}" for name, value in self.spec.changes().items())
         return f"{self.hidden}, streams={self.streams}{options}"
 
+    def _fp32(self, name: str) -> Tensor:
+        """FSDP casts without asking. Asking for the attribute first would cost a one-token call a twentieth more."""
+        weight = self._parameters.get(name)
+        if weight is None:
+            weight = getattr(self, name)
+        return weight if weight.dtype is torch.float32 else weight.float()
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MhcModule":
         def move_only(tensor: Tensor) -> Tensor:
             result = fn(tensor)
@@ -102,12 +110,12 @@ class HyperConnection(MhcModule):
         _require_posted(x)
         streams, h_post, h_res, _, h_out = x
         spec = self.spec
-        weights = self.fn.float(), self.scale.float(), self.base.float()  # FSDP casts without asking
+        weights = self._fp32("fn"), self._fp32("scale"), self._fp32("base")
         if h_out is None or h_post is None or h_res is None:
-            h_in, h_post, h_res = ops.mhc_pre_sinkhorn(streams, *weights, norm_weight=norm_weight, spec=spec)[:3]
+            h_in, h_post, h_res = library.pre.call(streams, *weights, norm_weight, None, spec.key)
         else:
-            seam = ops.mhc_post_pre(streams, h_res, h_out, h_post, *weights, norm_weight=norm_weight, spec=spec)
-            streams, h_in, h_post, h_res = seam[:4]
+            seam = library.post_pre.call(streams, h_res, h_out, h_post, *weights, norm_weight, None, spec.key)
+            streams, h_in, h_post, h_res = seam
         return Streams(streams, h_post, h_res, spec), h_in
 
 
@@ -129,4 +137,5 @@ class HyperHead(MhcModule):
 
     def forward(self, x: Streams) -> Tensor:
         _require_posted(x)
-        return ops.mhc_head(x.tensor(), self.hc_fn.float(), self.hc_scale.float(), self.hc_base.float(), spec=self.spec)
+        weights = self._fp32("hc_fn"), self._fp32("hc_scale"), self._fp32("hc_base")
+        return library.head.call(x.tensor(), *weights, self.spec.key)

@@ -45,6 +45,14 @@ def c_ask(_context: Any, name: Any, arguments: Any) -> Any:
     return emit(types.int64(name, types.UniTuple(types.int64, len(arguments))), build)
 
 
+@intrinsic
+def call_address(_context: Any, _function: Any, _argument: Any) -> Any:
+    def build(builder: Any, function: Any, argument: Any) -> None:
+        builder.call(builder.inttoptr(function, ir.FunctionType(ir.VoidType(), [_WORD]).as_pointer()), [argument])
+
+    return emit(types.void(types.int64, types.int64), build)
+
+
 @intrinsic(prefer_literal=True)
 def symbol(_context: Any, name: Any) -> Any:
     """The address that `llvmlite.binding.add_symbol` gave this name. It may differ from the one at compile time."""

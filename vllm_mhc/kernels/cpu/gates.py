@@ -67,20 +67,20 @@ def _sinkhorn(job: Any, n: Any, mixes: Any) -> None:
 
 
 @jit
-def compute_mixes(job: Any, n: Any, partials: Any, tokens: int, mixes: Any) -> None:
-    """Write mixes[row, lane]: h_pre, then h_post and h_res as far as phi has rows for them."""
+def compute_mixes(job: Any, n: Any, partials: Any, tokens: int, rows: int, mixes: Any) -> None:
+    """Write mixes[row, lane] for the first `rows` rows of phi: h_pre, then h_post, then h_res."""
     alpha, bias = pointer_to("float32", job.alpha), pointer_to("float32", job.bias)
     _sum_chunks(job, partials, tokens, mixes)
     mean_square = load(mixes, padded_rows(job) * LANES, None) / splat(n.value * job.hidden)
     inv_rms = splat(1.0) / sqrt(mean_square + splat(job.norm_eps))
-    for row in range(job.rows):
+    for row in range(rows):
         part = min(row // n.value, 2)
         value = fma(load(mixes, row * LANES, None) * inv_rms, splat(alpha[part]), splat(bias[row]))
         if part < 2:
             scale, eps = (splat(job.post_scale), splat(job.post_eps)) if part else (splat(1.0), splat(job.pre_eps))
             value = scale / (splat(1.0) + exp(splat(0.0) - value)) + eps
         store(mixes, row * LANES, value)
-    if job.rows > 2 * n.value:
+    if rows > 2 * n.value:
         _sinkhorn(job, n, advance(mixes, 2 * n.value * LANES))
 
 

@@ -9,6 +9,7 @@ from vllm_mhc.kernels.cpu.simd import REGISTERS
 TILE_ROWS = 4
 TILE_TOKENS = 6 if REGISTERS == 32 else 3
 BLOCK = 24  # tokens that share one pass over phi
+BLOCK_STRIDE = 32  # of arrays with a float for each token: whole cache lines, so that no two threads write to one
 CHUNK_FLOATS = 1024  # of one token's streams, so that a tile of tokens stays in L1
 UNIT = 32  # columns; a chunk is a whole number of these
 
@@ -17,10 +18,11 @@ _ARGUMENTS = ("x", "h_res", "h_out", "h_post", "phi", "alpha", "bias", "norm_wei
 _RESULTS = ("x_next", "h_in", "next_h_post", "next_h_res", "h_pre")
 _CALL = ("tokens", "rows", "gain_is_fp32")
 _PROBLEM = ("kernel", "streams", "hidden", "item_size", "chunks", "num_iters", "softmax_start", "transpose_res")
-_LAUNCH = ("column_scales", "row_scales", "split_columns", "scratch", "scratch_size", "wide_at", "mixes_at", "row_at")
+_LAUNCH = ("column_scales", "row_scales", "threads", "is_one_team", "arrivals")
+_SCRATCH = ("scratch", "scratch_size", "squares_at", "wide_at", "mixes_at", "rows_at")
 _NUMBERS = ("hc_eps", "norm_eps", "pre_eps", "gain_eps", "post_eps", "post_scale", "clamp_low", "clamp_high")
 
-WORDS = _ARGUMENTS + _RESULTS + _CALL + _PROBLEM + _LAUNCH
+WORDS = _ARGUMENTS + _RESULTS + _CALL + _PROBLEM + _LAUNCH + _SCRATCH
 JOB = np.dtype([(name, "i8") for name in WORDS] + [(name, "f4") for name in _NUMBERS])
 
 

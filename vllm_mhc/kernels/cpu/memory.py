@@ -128,15 +128,17 @@ def item_size(_context: Any, pointer: Any) -> Any:
     return emit(types.int64(pointer), lambda _builder, _: ir.IntType(64)(pointer.dtype.bitwidth // 8))
 
 
-@intrinsic
-def prefetch(_context: Any, pointer: Any, _index: Any) -> Any:
-    """Start loading a cache line. Any address is safe."""
+def _define_prefetch(is_for_writing: bool) -> Any:
+    """Start loading a cache line into L1. Any address is safe."""
 
     def build(builder: Any, start: Any, index: Any) -> None:
         address = builder.bitcast(builder.gep(start, [index]), ir.IntType(8).as_pointer())
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, INT(0), INT(2), INT(1))
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, INT(int(is_for_writing)), INT(3), INT(1))
 
-    return emit(types.void(pointer, types.int64), build)
+    return intrinsic(lambda _context, pointer, _index: emit(types.void(pointer, types.int64), build))
+
+
+prefetch, prefetch_to_write = _define_prefetch(False), _define_prefetch(True)
 
 
 @intrinsic

@@ -13,6 +13,7 @@ from vllm_mhc.kernels.cpu.streams import fetch_stream
 
 _TILE = TILE_TOKENS * TILE_ROWS
 _LINE = 64  # bytes
+_PACKED_AHEAD = 4096  # integers. On a Zen 5, 6 to 12 KiB were alike, and a hint for L2 a tenth slower than for L1
 
 
 @inline
@@ -73,22 +74,18 @@ def _fetch_step(rows: Any, column: int, ahead: int) -> None:
 
 
 @inline
-def _ahead(job: Any, n: Any, phi: Any, width: int, row: int, turns: int) -> int:
-    """How far on in phi to fetch: the next chunk or, if these tokens are the only ones, the next tile of rows."""
-    rows = padded_rows(job)
+def _ahead(job: Any, n: Any, phi: Any, width: int, row: int) -> int:
+    """How far on in phi to fetch. In a plain one that is the next tile of rows, or the first of the next chunk."""
     if is_packed(phi):
-        return (TILE_ROWS if turns == 1 else rows) * n.value * width
-    if turns > 1:
-        return width
-    return TILE_ROWS * n.value * job.hidden if row + TILE_ROWS < rows else width - row * n.value * job.hidden
+        return _PACKED_AHEAD
+    return TILE_ROWS * n.value * job.hidden if row + TILE_ROWS < job.rows else width - row * n.value * job.hidden
 
 
 @jit
 def _project(
-    tokens: Any, job: Any, n: Any, x: Any, phi: Any, wide: Any, partials: Any, columns: Any, share: Any, upcoming: Any
+    tokens: Any, job: Any, n: Any, x: Any, phi: Any, wide: Any, partials: Any, columns: Any, upcoming: Any
 ) -> None:
     start, stop = columns
-    turn, turns = share
     tile, width = local_vectors(_TILE), stop - start
     real = width if is_packed(phi) else min(stop, job.hidden) - start
     whole, row_tiles = real - real % PAIR, padded_rows(job) // TILE_ROWS
@@ -96,9 +93,7 @@ def _project(
         row = row_tile * TILE_ROWS
         for index in range(tokens.value * TILE_ROWS):
             tile[index] = splat(0.0)
-        ahead = 0
-        if row_tile == turn:
-            ahead, turn = _ahead(job, n, phi, width, row, turns), turn + turns
+        ahead = _ahead(job, n, phi, width, row)
         for stream in range(n.value):
             for token in range(upcoming[0] + row_tile, upcoming[1], row_tiles):
                 fetch_stream(job, n, x, token, stream, upcoming[2], width)
@@ -123,18 +118,17 @@ def tile_size(tokens: int) -> int:
 
 @inline
 def project(
-    tokens: int, job: Any, n: Any, x: Any, phi: Any, wide: Any, partials: Any, columns: Any, share: Any, upcoming: Any
+    tokens: int, job: Any, n: Any, x: Any, phi: Any, wide: Any, partials: Any, columns: Any, upcoming: Any
 ) -> None:
     """Write the partials of one tile of tokens for these `columns`, and meanwhile fetch what is needed next.
 
-    Tiles of tokens take turns at fetching phi; `share` is this one's turn, and how many there are. `upcoming` is the
-    next tile: its first token, the one past its last, and its first column.
+    `upcoming` is the next tile: its first token, the one past its last, and its first column.
     """
     if tokens == TILE_TOKENS:
-        _project(fixed(TILE_TOKENS), job, n, x, phi, wide, partials, columns, share, upcoming)
+        _project(fixed(TILE_TOKENS), job, n, x, phi, wide, partials, columns, upcoming)
     elif TILE_TOKENS > 4 and tokens == 4:
-        _project(fixed(4), job, n, x, phi, wide, partials, columns, share, upcoming)
+        _project(fixed(4), job, n, x, phi, wide, partials, columns, upcoming)
     elif tokens == 2:
-        _project(fixed(2), job, n, x, phi, wide, partials, columns, share, upcoming)
+        _project(fixed(2), job, n, x, phi, wide, partials, columns, upcoming)
     else:
-        _project(fixed(1), job, n, x, phi, wide, partials, columns, share, upcoming)
+        _project(fixed(1), job, n, x, phi, wide, partials, columns, upcoming)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from vllm_mhc.configs.spec import MAX_STREAMS
-from vllm_mhc.kernels.cpu.job import TILE_TOKENS
+from vllm_mhc.kernels.cpu.job import BLOCK_STRIDE, TILE_TOKENS, UNIT, chunk_start
 from vllm_mhc.kernels.cpu.memory import (
     PAIR,
     advance,
@@ -17,6 +17,7 @@ from vllm_mhc.kernels.cpu.memory import (
     pointer_like,
     pointer_to,
     prefetch,
+    prefetch_to_write,
     store,
     store_pair,
 )
@@ -24,6 +25,17 @@ from vllm_mhc.kernels.cpu.simd import LANES, fma, inline, jit, local_floats, loc
 
 _MAX_MIXES = MAX_STREAMS * (MAX_STREAMS + 1)
 _MAX_MIXED = 2 * MAX_STREAMS
+_chunk_start = inline(chunk_start)
+
+
+@inline
+def padded_hidden(job: Any) -> int:
+    return (job.hidden + UNIT - 1) // UNIT * UNIT
+
+
+@inline
+def chunk_columns(job: Any, first: int, last: int) -> tuple[int, int]:
+    return _chunk_start(job.hidden, job.chunks, first), _chunk_start(job.hidden, job.chunks, last)
 
 
 @inline
@@ -39,7 +51,7 @@ def fetch_stream(job: Any, n: Any, x: Any, token: int, stream: int, start: int, 
         prefetch(x, first + column)
     if job.x_next:
         for column in range(0, width, line):
-            prefetch(pointer_like(x, job.x_next), first + column)
+            prefetch_to_write(pointer_like(x, job.x_next), first + column)
         for column in range(stream * line, width, n.value * line):
             prefetch(pointer_like(x, job.h_out), token * job.hidden + start + column)
 
@@ -163,44 +175,58 @@ def _scale_columns(row: Any, scale: Any, gain: Any, h_in: Any, column: int, coun
     store_pair(h_in, column, count, a * scale * gain_a, b * scale * gain_b)
 
 
-@jit
-def _scale(row: Any, scale: Any, gain: Any, h_in: Any, hidden: int) -> None:
-    whole = hidden - hidden % PAIR
-    for column in range(0, whole, PAIR):
+@inline
+def _scale(row: Any, scale: Any, gain: Any, h_in: Any, start: int, stop: int) -> None:
+    whole = stop - stop % PAIR
+    for column in range(start, whole, PAIR):
         _scale_columns(row, scale, gain, h_in, column, None)
-    if whole < hidden:
-        _scale_columns(row, scale, gain, h_in, whole, hidden - whole)
+    if whole < stop:
+        _scale_columns(row, scale, gain, h_in, whole, stop - whole)
+
+
+@inline
+def _collapse_columns(n: Any, x: Any, hidden: int, h_pre: Any, target: Any, column: int, count: Any) -> None:
+    has_norm, h_in, row, squares = target
+    a, b = _weighted_sum(n, x, hidden, h_pre, column, count)
+    if has_norm:
+        squares[0], squares[1] = fma(a, a, squares[0]), fma(b, b, squares[1])
+        store_pair(row, column, None, a, b)
+    else:
+        store_pair(h_in, column, count, a, b)
 
 
 @jit
-def collapse(job: Any, n: Any, x: Any, token: int, gates: Any, gate_stride: int, row: Any) -> None:
-    """One token's h_in. With a gain it waits in `row` as fp32 for its norm, so that it is rounded once."""
-    hidden = job.hidden
-    h_pre = local_vectors(MAX_STREAMS)
-    for j in range(n.value):
-        h_pre[j] = splat(plain_nan(gates[j * gate_stride]))
-    x = advance(x, token * n.value * hidden)
-    h_in = advance(pointer_like(x, job.h_in), token * hidden)
-    whole = hidden - hidden % PAIR
-    if job.norm_weight == 0:
-        for column in range(0, whole, PAIR):
-            a, b = _weighted_sum(n, x, hidden, h_pre, column, None)
-            store_pair(h_in, column, None, a, b)
-        if whole < hidden:
-            a, b = _weighted_sum(n, x, hidden, h_pre, whole, hidden - whole)
-            store_pair(h_in, whole, hidden - whole, a, b)
-        return
+def collapse(job: Any, n: Any, x: Any, token: int, chunks: Any, gates: Any, stride: int, row: Any, totals: Any) -> None:
+    """These chunks of a token's h_in.
 
-    squares_a = squares_b = splat(0.0)
-    for column in range(0, hidden, PAIR):
-        if column < whole:
-            a, b = _weighted_sum(n, x, hidden, h_pre, column, None)
-        else:
-            a, b = _weighted_sum(n, x, hidden, h_pre, column, hidden - whole)
-        squares_a, squares_b = fma(a, a, squares_a), fma(b, b, squares_b)
-        store_pair(row, column, None, a, b)
-    scale = splat(1.0 / np.sqrt(total(squares_a + squares_b) / hidden + job.gain_eps))
+    With a norm they wait in `row` as fp32, so that they are rounded once, and their sums of squares in `totals`.
+    """
+    hidden, h_pre, squares = job.hidden, local_vectors(MAX_STREAMS), local_vectors(2)
+    for j in range(n.value):
+        h_pre[j] = splat(plain_nan(gates[j * stride]))
+    x = advance(x, token * n.value * hidden)
+    target = (job.norm_weight != 0, advance(pointer_like(x, job.h_in), token * hidden), row, squares)
+    for chunk in range(chunks[0], chunks[1]):
+        start, stop = chunk_columns(job, chunk, chunk + 1)
+        whole = min(stop, hidden - hidden % PAIR)
+        squares[0] = squares[1] = splat(0.0)
+        for column in range(start, whole, PAIR):
+            _collapse_columns(n, x, hidden, h_pre, target, column, None)
+        if whole < min(stop, hidden):
+            _collapse_columns(n, x, hidden, h_pre, target, whole, hidden - whole)
+        totals[chunk * BLOCK_STRIDE] = total(squares[0] + squares[1])
+
+
+@jit
+def normalise(job: Any, x: Any, token: int, chunks: Any, row: Any, totals: Any) -> None:
+    """These chunks of a token's h_in, once `collapse` has seen all of them."""
+    squares = np.float32(0)
+    for chunk in range(job.chunks):
+        squares += totals[chunk * BLOCK_STRIDE]
+    scale = splat(1.0 / np.sqrt(squares / job.hidden + job.gain_eps))
+    h_in = advance(pointer_like(x, job.h_in), token * job.hidden)
+    start, stop = chunk_columns(job, chunks[0], chunks[1])
     if job.gain_is_fp32:
-        _scale(row, scale, pointer_to("float32", job.norm_weight), h_in, hidden)
+        _scale(row, scale, pointer_to("float32", job.norm_weight), h_in, start, min(stop, job.hidden))
     else:
-        _scale(row, scale, pointer_like(x, job.norm_weight), h_in, hidden)
+        _scale(row, scale, pointer_like(x, job.norm_weight), h_in, start, min(stop, job.hidden))
