@@ -11,7 +11,7 @@ from peers import vllm_cpu
 from vllm_mhc.kernels.backend import Problem
 from vllm_mhc.ops import MhcSpec
 from vllm_mhc.tools.bench.case import Case
-from vllm_mhc.tools.bench.implementations import COMPILED, OURS, by_name
+from vllm_mhc.tools.bench.implementations import COMPILED, OURS, PLAIN, by_name
 from vllm_mhc.tools.bench.runner import run_case
 
 XING = MhcSpec(pre_eps=0, sinkhorn_start="exp", res_clamp=(-30, 30), transpose_res=False)
@@ -45,7 +45,7 @@ def with_strided_streams(prepare):
 
 def run_corner(tokens, op="mhc_post_pre", threads=None, strided=False, **changes):
     problem = replace(Problem(torch.device("cpu"), torch.bfloat16, 4, 4096), **changes)
-    implementations = {OURS: by_name(OURS), COMPILED: by_name(COMPILED)}
+    implementations = {name: by_name(name) for name in (OURS, PLAIN, COMPILED)}
     if strided:
         implementations = {name: with_strided_streams(prepare) for name, prepare in implementations.items()}
     elif "spec" not in changes:
@@ -62,7 +62,7 @@ def run_corner(tokens, op="mhc_post_pre", threads=None, strided=False, **changes
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--corners", nargs="+", choices=CORNERS, default=list(CORNERS))
-    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 200])
+    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 8, 200])
     parser.add_argument("--output", type=Path, required=True, help="append a line of JSON per result")
     args = parser.parse_args()
     for corner in args.corners:

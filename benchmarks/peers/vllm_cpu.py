@@ -1,7 +1,7 @@
-"""vLLM's C++ CPU ops, compiled for this processor from its source release. They leave out the RMSNorm.
+"""vLLM's C++ CPU ops, compiled from its source release. They leave out the RMSNorm.
 
-vLLM itself builds them only with AVX-512 bf16. They are written on torch's portable vectors, so they also compile
-for AVX2, where vLLM would fall back to far slower torch code.
+With AVX-512 bf16 the flags are those of vLLM's own build. It has these ops nowhere else, and runs far slower torch code.
+But they are written on torch's portable vectors, so there, or under ATEN_CPU_CAPABILITY=avx2, they are built for AVX2.
 """
 
 import subprocess
@@ -20,6 +20,11 @@ NAME = "vllm"
 VERSION = "0.35.0"
 CACHE = Path(__file__).parents[2] / ".cache"
 OPS = ("hc_pre_fused_cpu", "hc_post_fused_cpu", "hc_head_fused_cpu")
+FLAGS = {
+    "avx512": "-mavx512f -mavx512vl -mavx512bw -mavx512dq -mavx512bf16 -mavx512vnni -mamx-bf16 -mamx-tile"
+    " -DCPU_CAPABILITY_AMXBF16",
+    "avx2": "-mavx2 -mfma -DCPU_CAPABILITY_AVX2",
+}
 
 
 @cache
@@ -32,17 +37,17 @@ def load():
         subprocess.run([sys.executable, "-m", "unearth", *download], check=True, stdout=subprocess.DEVNULL)
         with tarfile.open(f"{source}.tar.gz") as archive:
             archive.extractall(CACHE, [entry for entry in archive if "/csrc/" in entry.name], filter="data")
-    capability = torch.backends.cpu.get_cpu_capability()
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu.get_capabilities()["avx512_bf16"]
+    build = "avx512" if has_avx512 else "avx2"
     body = "".join(f'm.def("{op}", &{op});' for op in OPS)
     load_inline(
-        f"vllm_mhc_cpu_peer_{capability}",
+        f"vllm_mhc_cpu_peer_{build}",
         [
-            "#include <ATen/cpu/vec/vec.h>",  # which its headers need with AVX-512, and do not include
             '#include "cpu/sgl-kernels/mhc.cpp"',
             "#include <torch/library.h>",
             f"TORCH_LIBRARY_FRAGMENT(_C, m) {{{body}}}",
         ],
-        extra_cflags=["-O3", "-march=native", "-fopenmp", "-DVLLM_CPU_EXTENSION", f"-DCPU_CAPABILITY_{capability}"],
+        extra_cflags=f"-O2 -DNDEBUG -fopenmp -DVLLM_CPU_EXTENSION -mf16c {FLAGS[build]}".split(),
         extra_include_paths=[str(source / "csrc")],
         is_python_module=False,
         no_implicit_headers=True,

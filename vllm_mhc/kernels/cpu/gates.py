@@ -2,30 +2,25 @@
 
 from typing import Any
 
+import numpy as np
+
 from vllm_mhc.configs.spec import MAX_STREAMS
-from vllm_mhc.kernels.cpu.job import BLOCK
 from vllm_mhc.kernels.cpu.memory import advance, load, pointer_to, store
 from vllm_mhc.kernels.cpu.projection import padded_rows, partials_size
-from vllm_mhc.kernels.cpu.simd import LANES, at_least, at_most, exp, fma, inline, jit, lane, local_vectors, splat, sqrt
+from vllm_mhc.kernels.cpu.simd import LANES, at_least, at_most, exp, fma, inline, jit, local_vectors, splat, sqrt
 
 _MAX_MATRIX = MAX_STREAMS * MAX_STREAMS
 
 
 @inline
-def _sum_chunks(job: Any, partials: Any, tokens: int, sums: Any) -> None:
-    """Write sums[row, lane] for so many tokens, and zeros in the other lanes."""
-    size = partials_size(job)
-    for row in range(size):
-        store(sums, row * LANES, splat(0.0))
-    for token in range(tokens):
-        for first_row in range(0, size, LANES):
-            result = splat(0.0)
-            for chunk in range(job.chunks):
-                result = result + load(partials, (chunk * min(job.tokens, BLOCK) + token) * size + first_row, None)
-            if job.row_scales:
-                result = result * load(pointer_to("float32", job.row_scales), first_row, None)
-            for row in range(LANES):
-                sums[(first_row + row) * LANES + token] = lane(result, row)
+def _token_in_each_lane(job: Any, sums: Any, tokens: int, mixes: Any) -> None:
+    """From sums[token, row] to mixes[row, lane], with zeros in the lanes that are left."""
+    size, scales = partials_size(job), pointer_to("float32", job.row_scales)
+    for row in range(padded_rows(job) + 1):
+        store(mixes, row * LANES, splat(0.0))
+        scale = scales[row] if job.row_scales else np.float32(1)
+        for token in range(tokens):
+            mixes[row * LANES + token] = scale * sums[token * size + row]
 
 
 @inline
@@ -67,10 +62,10 @@ def _sinkhorn(job: Any, n: Any, mixes: Any) -> None:
 
 
 @jit
-def compute_mixes(job: Any, n: Any, partials: Any, tokens: int, rows: int, mixes: Any) -> None:
+def compute_mixes(job: Any, n: Any, sums: Any, tokens: int, rows: int, mixes: Any) -> None:
     """Write mixes[row, lane] for the first `rows` rows of phi: h_pre, then h_post, then h_res."""
     alpha, bias = pointer_to("float32", job.alpha), pointer_to("float32", job.bias)
-    _sum_chunks(job, partials, tokens, mixes)
+    _token_in_each_lane(job, sums, tokens, mixes)
     mean_square = load(mixes, padded_rows(job) * LANES, None) / splat(n.value * job.hidden)
     inv_rms = splat(1.0) / sqrt(mean_square + splat(job.norm_eps))
     for row in range(rows):

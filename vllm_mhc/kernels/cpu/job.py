@@ -9,7 +9,6 @@ from vllm_mhc.kernels.cpu.simd import REGISTERS
 TILE_ROWS = 4
 TILE_TOKENS = 6 if REGISTERS == 32 else 3
 BLOCK = 24  # tokens that share one pass over phi
-BLOCK_STRIDE = 32  # of arrays with a float for each token: whole cache lines, so that no two threads write to one
 CHUNK_FLOATS = 1024  # of one token's streams, so that a tile of tokens stays in L1
 UNIT = 32  # columns; a chunk is a whole number of these
 
@@ -18,18 +17,26 @@ _ARGUMENTS = ("x", "h_res", "h_out", "h_post", "phi", "alpha", "bias", "norm_wei
 _RESULTS = ("x_next", "h_in", "next_h_post", "next_h_res", "h_pre")
 _CALL = ("tokens", "rows", "gain_is_fp32")
 _PROBLEM = ("kernel", "streams", "hidden", "item_size", "chunks", "num_iters", "softmax_start", "transpose_res")
-_LAUNCH = ("column_scales", "row_scales", "threads", "is_one_team", "arrivals")
-_SCRATCH = ("scratch", "scratch_size", "squares_at", "wide_at", "mixes_at", "rows_at")
+_LAUNCH = ("column_scales", "row_scales", "threads", "members", "scratch", "scratch_size")
+_OFFSETS = (
+    "partials_exchange_at",
+    "squares_exchange_at",
+    "partials_at",
+    "squares_at",
+    "wide_at",
+    "mixes_at",
+    "rows_at",
+)
 _NUMBERS = ("hc_eps", "norm_eps", "pre_eps", "gain_eps", "post_eps", "post_scale", "clamp_low", "clamp_high")
 
-WORDS = _ARGUMENTS + _RESULTS + _CALL + _PROBLEM + _LAUNCH + _SCRATCH
+WORDS = _ARGUMENTS + _RESULTS + _CALL + _PROBLEM + _LAUNCH + _OFFSETS
 JOB = np.dtype([(name, "i8") for name in WORDS] + [(name, "f4") for name in _NUMBERS])
 
 
 def count_chunks(streams: int, hidden: int) -> int:
-    """The chunks fix the order of every sum, so they depend on nothing else. An even number shares out evenly."""
-    units = -(-hidden // UNIT)
-    return min(2 * -(-units // (2 * (CHUNK_FLOATS // streams // UNIT))), units)
+    """A power of two. The chunks fix the order of every sum, so they depend on nothing else."""
+    units, most_units = -(-hidden // UNIT), CHUNK_FLOATS // streams // UNIT
+    return 1 << (-(-units // most_units) - 1).bit_length()
 
 
 def chunk_start(hidden: int, chunks: int, chunk: int) -> int:

@@ -12,15 +12,15 @@ from numba import types
 from vllm_mhc.kernels.cpu import packs
 from vllm_mhc.kernels.cpu.cache import SOURCES, cached_cfunc
 from vllm_mhc.kernels.cpu.foreign import c_ask, c_call, call_address, record_at, words_at
-from vllm_mhc.kernels.cpu.job import BLOCK, BLOCK_STRIDE, CHUNK_FLOATS, JOB, TILE_TOKENS
+from vllm_mhc.kernels.cpu.job import BLOCK, CHUNK_FLOATS, JOB, TILE_TOKENS
 from vllm_mhc.kernels.cpu.projection import partials_size
 from vllm_mhc.kernels.cpu.simd import LANES, inline, jit
 from vllm_mhc.kernels.cpu.streams import padded_hidden
+from vllm_mhc.kernels.cpu.team import plan_teams
 
 TORCH = ctypes.CDLL(torch._C.__file__)  # which finds the symbols of the libraries that it links to as well
 
-_MIN_THREAD_WORK = 1 << 15  # multiplications; with fewer, a thread costs more to wake than it saves
-_TEAM_TOKENS = BLOCK  # up to here, threads that share out phi beat threads that each read all of it
+_MIN_THREAD_WORK = 1 << 16  # multiplications; with fewer, a thread costs more to wake than it saves
 _HUGE_PAGE_BYTES = 4 << 20
 _MADV_HUGEPAGE, _PAGE, _LINE = getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL), mmap.PAGESIZE, 64
 
@@ -38,39 +38,40 @@ def _ask_for_huge_pages(address: int, size: int) -> None:
 
 
 @inline
-def _plan_threads(job: Any) -> None:
-    work = job.tokens * job.streams * job.hidden * (job.rows + job.streams)
-    threads = max(min(work // _MIN_THREAD_WORK, c_ask("torch_get_num_threads", ())), 1)
-    job.is_one_team = job.tokens <= _TEAM_TOKENS and min(job.tokens, threads) <= job.chunks
-    job.threads = min(threads, job.chunks if job.is_one_team else job.tokens)
+def _whole_lines(floats: int) -> int:
+    return (floats + _LINE // 4 - 1) & -(_LINE // 4)
 
 
 @inline
 def _plan_scratch(job: Any) -> None:
-    """Each thread's floats. The partial sums and the squares of h_in serve the whole of its team."""
-    block = min(job.tokens, BLOCK)
-    job.squares_at = job.chunks * block * partials_size(job)
-    job.wide_at = (job.squares_at + job.chunks * BLOCK_STRIDE + _LINE - 1) & -_LINE
+    """Each thread's floats. The first line and the two exchanges of a team's first member serve the whole team."""
+    partials, waiting = min(job.tokens, BLOCK) * partials_size(job), min(job.tokens, BLOCK) if job.members > 1 else 1
+    job.partials_exchange_at = _whole_lines(1)
+    job.squares_exchange_at = job.partials_exchange_at + _whole_lines(job.members * partials)
+    job.partials_at = job.squares_exchange_at + _whole_lines(job.members * waiting * LANES)
+    job.squares_at = job.partials_at + _whole_lines(job.chunks * partials)
+    job.wide_at = job.squares_at + _whole_lines(job.chunks * waiting * LANES)
     job.mixes_at = job.wide_at + TILE_TOKENS * CHUNK_FLOATS
-    job.rows_at = job.mixes_at + partials_size(job) * LANES
-    job.scratch_size = job.rows_at + padded_hidden(job) * (block if job.is_one_team else 1)
+    job.rows_at = job.mixes_at + _whole_lines(partials_size(job) * LANES)
+    job.scratch_size = job.rows_at + waiting * padded_hidden(job)
 
 
 @jit
 def launch(address: int, is_settled: bool) -> bool:
     """False if nothing ran: there was no memory for the scratch, or `packs.settle` must see phi first."""
-    job = record_at(address, JOB)
-    memory = 0
-    _plan_threads(job)
+    job, memory = record_at(address, JOB), 0
+    work = job.tokens * job.streams * job.hidden * (job.rows + job.streams)
+    plan_teams(job, max(min(work // _MIN_THREAD_WORK, c_ask("torch_get_num_threads", ())), 1))
     if job.phi:
         if not packs.use_packed(job) and not is_settled:
             return False
         _plan_scratch(job)
-        memory = c_call("malloc", (4 * job.threads * job.scratch_size + 2 * _LINE,))
+        memory = c_call("malloc", (4 * job.threads * job.scratch_size + _LINE,))
         if not memory:
             return False
-        job.arrivals = (memory + _LINE - 1) & -_LINE  # a cache line to itself
-        job.scratch, words_at(job.arrivals)[0] = job.arrivals + _LINE, 0
+        job.scratch = (memory + _LINE - 1) & -_LINE
+        for first_member in range(0, job.threads, job.members):
+            words_at(job.scratch + 4 * first_member * job.scratch_size)[0] = 0  # counts who has arrived
     _ask_for_huge_pages(job.x_next, job.tokens * job.streams * job.hidden * job.item_size)
     _ask_for_huge_pages(job.h_in, job.tokens * job.hidden * job.item_size)
     if job.threads == 1:

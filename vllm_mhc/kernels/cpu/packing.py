@@ -70,6 +70,6 @@ def pack(phi: Tensor, streams: int, dtype: torch.dtype) -> tuple[Packed, float]:
     packed = Packed(
         pad(integers, (_LINE, 0))[_LINE:],  # the first has a left neighbour too
         torch.cat([chunk.flatten() for chunk in column_scales.tensor_split(cuts, -1)]),
-        pad(row_scales.flatten(), (0, LANES), value=1),
+        pad(row_scales.flatten(), (0, 1), value=1),
     )
     return packed, errors.where(row_scales != 0, 0).max().item()

@@ -8,7 +8,7 @@ from numba import carray, types
 from vllm_mhc.kernels.cpu.cache import SOURCES, cached_cfunc
 from vllm_mhc.kernels.cpu.gates import compute_mixes, write_mixes
 from vllm_mhc.kernels.cpu.job import BLOCK, JOB, TILE_TOKENS
-from vllm_mhc.kernels.cpu.memory import PAIR, advance, pointer_like, pointer_to, prefetch, store
+from vllm_mhc.kernels.cpu.memory import PAIR, advance, load, pointer_like, pointer_to, prefetch, store
 from vllm_mhc.kernels.cpu.projection import padded_rows, partials_size, project, tile_size
 from vllm_mhc.kernels.cpu.simd import LANES, fixed, inline, jit, splat
 from vllm_mhc.kernels.cpu.streams import (
@@ -20,7 +20,7 @@ from vllm_mhc.kernels.cpu.streams import (
     post,
     post_and_widen,
 )
-from vllm_mhc.kernels.cpu.team import find_place, share, wait_for_team
+from vllm_mhc.kernels.cpu.team import add_up, find_place, share
 
 
 @jit
@@ -36,7 +36,7 @@ def _sweep(job: Any, n: Any, x: Any, phi: Any, tokens: Any, chunks: Any, wide: A
         token = first
         while token < last:
             count = tile_size(last - token)
-            sums = advance(partials, (chunk * min(job.tokens, BLOCK) + token - first) * size)
+            sums = advance(partials, ((chunk - chunks[0]) * (last - first) + token - first) * size)
             for member in range(count):
                 squares = post_and_widen(job, n, x, phi, token + member, start, stop, advance(wide, member * PAIR))
                 store(sums, (member + 1) * size - LANES, splat(0.0))  # the padding, which is summed too
@@ -51,30 +51,39 @@ def _sweep(job: Any, n: Any, x: Any, phi: Any, tokens: Any, chunks: Any, wide: A
             project(count, job, n, x, phi, wide, sums, (start, stop), upcoming)
 
 
+@inline
+def _normalise(job: Any, x: Any, first: int, last: int, chunks: Any, team: Any, own: Any) -> None:
+    """The tokens that `collapse` has left waiting."""
+    squares, rows = advance(own, job.squares_at), advance(own, job.rows_at)
+    add_up(job, team, squares, (last - first) * LANES, job.squares_exchange_at)
+    for place in range(last - first):
+        row = advance(rows, place * padded_hidden(job))
+        normalise(job, x, first + place, chunks, row, load(squares, place * LANES, None))
+
+
 @jit
-def _finish(job: Any, n: Any, x: Any, tokens: Any, chunks: Any, members: int, shared: Any, own: Any) -> None:
+def _finish(job: Any, n: Any, x: Any, tokens: Any, chunks: Any, team: Any, own: Any) -> None:
     """The mixes of a block of tokens, and their h_in in these chunks."""
-    first, last = tokens
-    squares, mixes, rows = advance(shared, job.squares_at), advance(own, job.mixes_at), advance(own, job.rows_at)
-    row_size = padded_hidden(job) if members > 1 else 0  # alone, a thread finishes each row while it is in L1
-    writes_mixes = job.next_h_post != 0 and chunks[1] == job.chunks
+    (first, last), (member, members, _) = tokens, team
+    partials, mixes = advance(own, job.partials_at), advance(own, job.mixes_at)
+    add_up(job, team, partials, (last - first) * partials_size(job), job.partials_exchange_at)
+    writes_mixes = job.next_h_post != 0 and member == members - 1
+    waiting = last - first if members > 1 else 1  # alone, a thread normalises each row while that is in L1
     for token in range(first, last):
-        place = token - first
-        if place % LANES == 0:
-            partials = advance(shared, place * partials_size(job))
-            compute_mixes(job, n, partials, min(last - token, LANES), job.rows if writes_mixes else n.value, mixes)
-        h_pre, stride = advance(mixes, place % LANES), LANES
+        lane, place = (token - first) % LANES, token - first if members > 1 else 0
+        if lane == 0:
+            sums = advance(partials, (token - first) * partials_size(job))
+            compute_mixes(job, n, sums, min(last - token, LANES), job.rows if writes_mixes else n.value, mixes)
+        h_pre, stride = advance(mixes, lane), LANES
         if writes_mixes:
             write_mixes(job, n, h_pre, token)
         if job.pre_mix:
             h_pre, stride = advance(pointer_to("float32", job.pre_mix), token * n.value), 1
-        row = advance(rows, place * row_size)
-        collapse(job, n, new_streams(job, x), token, chunks, h_pre, stride, row, advance(squares, place))
-        if job.norm_weight and members == 1:
-            normalise(job, x, token, chunks, row, advance(squares, place))
-    wait_for_team(job, members)
-    for token in range(first, last if job.norm_weight and members > 1 else first):
-        normalise(job, x, token, chunks, advance(rows, (token - first) * row_size), advance(squares, token - first))
+        row = advance(own, job.rows_at + place * padded_hidden(job))
+        squares = (advance(own, job.squares_at + place * LANES), waiting * LANES)
+        collapse(job, n, new_streams(job, x), token, chunks, (h_pre, stride), row, squares)
+        if job.norm_weight and place + 1 == waiting:
+            _normalise(job, x, token - place, token + 1, chunks, team, own)
 
 
 @inline
@@ -90,24 +99,22 @@ def _fetch_small_weights(job: Any, x: Any, start: int, stop: int) -> None:
 
 @jit
 def _run(job: Any, n: Any, x: Any, phi: Any) -> None:
-    index, threads = find_place(job)
-    members = threads if job.is_one_team else 1
-    team = index // members
-    first, last = share(job.tokens, team, threads // members)
-    chunks = share(job.chunks, index % members, members)
+    index, threads, members = find_place(job)
+    member = index % members
+    first, last = share(job.tokens, index // members, threads // members)
+    chunks = share(job.chunks, member, members)
     start, stop = chunk_columns(job, chunks[0], chunks[1])
     if job.phi == 0:
         for token in range(first, last):
             post(job, n, x, token, start, stop)
         return
-    scratch = pointer_to("float32", job.scratch)
-    own, shared = advance(scratch, index * job.scratch_size), advance(scratch, team * job.scratch_size)
+    own = advance(pointer_to("float32", job.scratch), index * job.scratch_size)
+    team = (member, members, job.scratch + 4 * (index - member) * job.scratch_size)
     _fetch_small_weights(job, x, start, stop)
     for block in range(first, last, BLOCK):
         tokens = (block, min(block + BLOCK, last))
-        _sweep(job, n, x, phi, tokens, chunks, advance(own, job.wide_at), shared)
-        wait_for_team(job, members)
-        _finish(job, n, x, tokens, chunks, members, shared, own)
+        _sweep(job, n, x, phi, tokens, chunks, advance(own, job.wide_at), advance(own, job.partials_at))
+        _finish(job, n, x, tokens, chunks, team, own)
 
 
 @cache

@@ -151,11 +151,6 @@ def total(_context: Any, value: Any) -> Any:
 
 
 @intrinsic
-def lane(_context: Any, value: Any, _index: Any) -> Any:
-    return emit(types.float32(value, types.int64), lambda builder, v, index: builder.extract_element(v, index))
-
-
-@intrinsic
 def _shift_into_exponent(_context: Any, value: Any) -> Any:
     def build(builder: Any, v: Any) -> Any:
         return builder.bitcast(builder.shl(builder.bitcast(v, INTS), INTS([23] * LANES)), FLOATS)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from vllm_mhc.configs.spec import MAX_STREAMS
-from vllm_mhc.kernels.cpu.job import BLOCK_STRIDE, TILE_TOKENS, UNIT, chunk_start
+from vllm_mhc.kernels.cpu.job import TILE_TOKENS, UNIT, chunk_start
 from vllm_mhc.kernels.cpu.memory import (
     PAIR,
     advance,
@@ -196,14 +196,15 @@ def _collapse_columns(n: Any, x: Any, hidden: int, h_pre: Any, target: Any, colu
 
 
 @jit
-def collapse(job: Any, n: Any, x: Any, token: int, chunks: Any, gates: Any, stride: int, row: Any, totals: Any) -> None:
+def collapse(job: Any, n: Any, x: Any, token: int, chunks: Any, gates: Any, row: Any, totals: Any) -> None:
     """These chunks of a token's h_in.
 
-    With a norm they wait in `row` as fp32, so that they are rounded once, and their sums of squares in `totals`.
+    With a norm they wait in `row` as fp32, so that they are rounded once, and a vector of each chunk's squares in
+    `totals`. That and `gates` are each a pointer and a stride.
     """
     hidden, h_pre, squares = job.hidden, local_vectors(MAX_STREAMS), local_vectors(2)
     for j in range(n.value):
-        h_pre[j] = splat(plain_nan(gates[j * stride]))
+        h_pre[j] = splat(plain_nan(gates[0][j * gates[1]]))
     x = advance(x, token * n.value * hidden)
     target = (job.norm_weight != 0, advance(pointer_like(x, job.h_in), token * hidden), row, squares)
     for chunk in range(chunks[0], chunks[1]):
@@ -214,16 +215,13 @@ def collapse(job: Any, n: Any, x: Any, token: int, chunks: Any, gates: Any, stri
             _collapse_columns(n, x, hidden, h_pre, target, column, None)
         if whole < min(stop, hidden):
             _collapse_columns(n, x, hidden, h_pre, target, whole, hidden - whole)
-        totals[chunk * BLOCK_STRIDE] = total(squares[0] + squares[1])
+        store(totals[0], (chunk - chunks[0]) * totals[1], squares[0] + squares[1])
 
 
 @jit
-def normalise(job: Any, x: Any, token: int, chunks: Any, row: Any, totals: Any) -> None:
-    """These chunks of a token's h_in, once `collapse` has seen all of them."""
-    squares = np.float32(0)
-    for chunk in range(job.chunks):
-        squares += totals[chunk * BLOCK_STRIDE]
-    scale = splat(1.0 / np.sqrt(squares / job.hidden + job.gain_eps))
+def normalise(job: Any, x: Any, token: int, chunks: Any, row: Any, squares: Any) -> None:
+    """These chunks of a token's h_in, given the squares of all of them."""
+    scale = splat(1.0 / np.sqrt(total(squares) / job.hidden + job.gain_eps))
     h_in = advance(pointer_like(x, job.h_in), token * job.hidden)
     start, stop = chunk_columns(job, chunks[0], chunks[1])
     if job.gain_is_fp32:
