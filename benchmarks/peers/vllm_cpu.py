@@ -1,6 +1,6 @@
 """vLLM's C++ CPU ops, compiled from its source release. They leave out the RMSNorm.
 
-With AVX-512 bf16 the flags are those of vLLM's own build. It has these ops nowhere else, and runs far slower torch code.
+With AVX-512 bf16 the flags are those of vLLM's own build. Elsewhere it lacks these ops, and runs slower torch code.
 But they are written on torch's portable vectors, so there, or under ATEN_CPU_CAPABILITY=avx2, they are built for AVX2.
 """
 

@@ -95,8 +95,10 @@ def _project(
             tile[index] = splat(0.0)
         ahead = _ahead(job, n, phi, width, row)
         for stream in range(n.value):
-            for token in range(upcoming[0] + row_tile, upcoming[1], row_tiles):
+            token = upcoming[0] + row_tile
+            while token < upcoming[1]:  # a `range` with this step would divide
                 fetch_stream(job, n, x, token, stream, upcoming[2], width)
+                token += row_tiles
             rows = _tile_rows(job, n, phi, start, width, row, stream)
             values = advance(wide, stream * width * TILE_TOKENS)
             for column in range(0, whole, PAIR):

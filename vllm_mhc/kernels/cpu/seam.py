@@ -7,7 +7,7 @@ from numba import carray, types
 
 from vllm_mhc.kernels.cpu.cache import SOURCES, cached_cfunc
 from vllm_mhc.kernels.cpu.gates import compute_mixes, write_mixes
-from vllm_mhc.kernels.cpu.job import BLOCK, JOB, TILE_TOKENS
+from vllm_mhc.kernels.cpu.job import BLOCK, JOB, TILE_ROWS, TILE_TOKENS
 from vllm_mhc.kernels.cpu.memory import PAIR, advance, load, pointer_like, pointer_to, prefetch, store
 from vllm_mhc.kernels.cpu.projection import padded_rows, partials_size, project, tile_size
 from vllm_mhc.kernels.cpu.simd import LANES, fixed, inline, jit, splat
@@ -42,7 +42,9 @@ def _sweep(job: Any, n: Any, x: Any, phi: Any, tokens: Any, chunks: Any, wide: A
                 store(sums, (member + 1) * size - LANES, splat(0.0))  # the padding, which is summed too
                 sums[member * size + padded_rows(job)] = squares
             token += count
-            if token < last:
+            if job.rows <= TILE_ROWS and job.tokens <= BLOCK:  # too little work to hide a fetch behind
+                upcoming = (last, last, 0)
+            elif token < last:
                 upcoming = (token, min(token + TILE_TOKENS, last), start)
             elif chunk + 1 < chunks[1]:
                 upcoming = (first, min(first + TILE_TOKENS, last), stop)

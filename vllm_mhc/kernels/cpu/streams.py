@@ -47,13 +47,13 @@ def new_streams(job: Any, x: Any) -> Any:
 def fetch_stream(job: Any, n: Any, x: Any, token: int, stream: int, start: int, width: int) -> None:
     """Start loading what the post and the widening will touch."""
     first, line = (token * n.value + stream) * job.hidden + start, 64 // item_size(x)
-    for column in range(0, width, line):
-        prefetch(x, first + column)
-    if job.x_next:
-        for column in range(0, width, line):
-            prefetch_to_write(pointer_like(x, job.x_next), first + column)
-        for column in range(stream * line, width, n.value * line):
-            prefetch(pointer_like(x, job.h_out), token * job.hidden + start + column)
+    x_next = new_streams(job, x)
+    for column in range(first, first + width, line):
+        prefetch(x, column)
+        if job.x_next:
+            prefetch_to_write(x_next, column)
+    for column in range(stream * line, width if job.x_next else 0, n.value * line):
+        prefetch(pointer_like(x, job.h_out), token * job.hidden + start + column)
 
 
 @inline
