@@ -194,7 +194,8 @@ def pack(phi: Tensor, streams: int, dtype: torch.dtype, spec: MhcSpec | None = N
     """
     spec = _resolve(spec)
     validation.check_phi(phi, streams, dtype, spec)
-    if phi.device.type != "cpu":  # no other backend packs, and asking one would compile it
+    is_in_memory = type(phi).__torch_dispatch__ is Tensor.__torch_dispatch__ and not phi.is_neg()
+    if phi.device.type != "cpu" or not is_in_memory:  # no other backend packs, and asking one would compile it
         return False
     return choose(phi.device, dtype, streams, phi.shape[1] // streams, spec.key).backend.pack(phi)
 

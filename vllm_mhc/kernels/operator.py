@@ -5,7 +5,6 @@ graphs hold these ops, so they are checked on every run too, and never fix a bac
 """
 
 import threading
-import traceback
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
@@ -90,8 +89,7 @@ class Operator:
         try:
             results = self._run(*given)
         except BaseException as error:
-            traceback.clear_frames(error.__traceback__)  # they hold tensors, and a compiled graph will not collect it
-            _caught.error = error
+            _caught.error = error.with_traceback(None)  # whose frames hold tensors, and a graph will not collect it
             return [torch.frombuffer(bytearray(_message(error) + "\0", "ascii", "replace"), dtype=torch.uint8)]
         return results if self.returns_list else [results]
 

@@ -13,13 +13,6 @@ from vllm_mhc import ops
 from vllm_mhc.kernels.check import make_sample, measure
 
 
-@pytest.fixture
-def restore_threads():
-    threads = torch.get_num_threads()
-    yield
-    torch.set_num_threads(threads)
-
-
 def run_python(code, **env):
     result = subprocess.run([sys.executable, "-c", code], env=os.environ | env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
@@ -28,7 +21,7 @@ def run_python(code, **env):
 
 class TestCpu(Contract):
     backend = "cpu"
-    hidden = 1100  # several chunks, and a ragged end
+    hidden = 2100  # several chunks, and a ragged end
     batch_sizes = (1, 2, 3, 5, 16, 17, 101)
     examples = 40
 
@@ -38,7 +31,7 @@ class TestCpu(Contract):
         sample = make_sample(public.problem, tokens)
         torch.set_num_threads(1)
         alone = public.everything(sample)
-        for threads in (2, 3, 7):
+        for threads in (2, 3, 7, 8):
             torch.set_num_threads(threads)
             assert_same_bits(public.everything(sample), alone)
             assert torch.get_num_threads() == threads
@@ -83,12 +76,13 @@ WARM_UP = """
 import torch
 from vllm_mhc import ops
 from vllm_mhc.kernels.cpu import seam, simd
-print(ops.warm_up(4, 1100, torch.bfloat16, "cpu"), simd.LANES, seam.compile_kernel("bfloat16", 4).cache_hits)
+assert ops.pack(torch.ones(24, 4400), 4, torch.bfloat16)  # which checks that kernel too
+print(ops.warm_up(4, 1100, torch.bfloat16, "cpu"), simd.LANES, seam.compile_kernel("bfloat16", 4, "float32").cache_hits)
 """
 
 
 def test_the_kernel_is_cached_on_disk():
-    ops.warm_up(4, 1100, torch.bfloat16, "cpu")
+    ops.pack(torch.ones(24, 4400), 4, torch.bfloat16)
     backend, _, cache_hits = run_python(WARM_UP).split()
     assert (backend, cache_hits) == ("cpu", "1")
 
@@ -96,6 +90,18 @@ def test_the_kernel_is_cached_on_disk():
 @pytest.mark.slow
 def test_four_lanes_as_on_arm(tmp_path):
     assert run_python(WARM_UP, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=str(tmp_path)).split() == ["cpu", "4", "0"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="Numba compiles only for its own architecture")
+def test_eight_lanes_as_on_avx2(tmp_path):
+    target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c,+sse2"}
+    assert run_python(WARM_UP, NUMBA_CACHE_DIR=str(tmp_path), **target).split() == ["cpu", "8", "0"]
+
+
+def test_fewer_threads_than_were_asked_for():
+    code = WARM_UP.replace("assert", "torch.set_num_threads(8)\nassert")
+    assert run_python(code, OMP_THREAD_LIMIT="3").split()[0] == "cpu"
 
 
 @pytest.mark.slow
@@ -114,10 +120,14 @@ with mock.patch("numba.core.codegen.get_host_cpu_features", lambda: "+avx512f"):
 @pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="Numba compiles only for its own architecture")
 @pytest.mark.parametrize(("processor", "dtype"), [("znver4", "bfloat16"), ("sapphirerapids", "float16")])
-def test_it_compiles_for_avx512(tmp_path, processor, dtype):
+def test_it_compiles_for_avx512_with_the_whole_tile_in_registers(tmp_path, processor, dtype):
     code = f"""
 from vllm_mhc.kernels.cpu.backend import compile_kernel
-print(compile_kernel({dtype!r}, 4)._library.get_asm_str())
+print(compile_kernel({dtype!r}, 4, "packed")._library.get_asm_str())
 """
-    target = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": "+avx512f"}
-    assert re.search(r"vfmadd\w+\s+%zmm", run_python(code, NUMBA_CACHE_DIR=str(tmp_path), **target))
+    target = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": "+avx512f,+avx512bw,+avx512bf16"}
+    assembly = run_python(code, NUMBA_CACHE_DIR=str(tmp_path), **target)
+    tiles = [block for block in re.split(r"\n\.LBB|\tj\w+\t", assembly) if block.count("vcvtdq2ps") == 8]
+    (largest, *_) = (tile for tile in tiles if len(re.findall(r"vfmadd\w+\s+%zmm", tile)) == 48)
+    assert not re.search(r"\(%r[sb]p\), %zmm|%zmm\d+, -?\d*\(", largest)
+    assert ("vcvtne2ps2bf16" in assembly) == (dtype == "bfloat16")

@@ -77,7 +77,7 @@ def test_the_real_kernel_in_processes_that_start_together_on_damaged_code(folder
 import torch
 from vllm_mhc import ops
 from vllm_mhc.kernels.cpu.seam import compile_kernel
-print(ops.warm_up(2, 64, torch.float32, "cpu"), compile_kernel("float32", 2).cache_hits)
+print(ops.warm_up(2, 64, torch.float32, "cpu"), compile_kernel("float32", 2, "float32").cache_hits)
 """
 
     def start(count):
@@ -86,7 +86,7 @@ print(ops.warm_up(2, 64, torch.float32, "cpu"), compile_kernel("float32", 2).cac
         return [process.communicate()[0].split() for process in processes]
 
     assert start(1) == [["cpu", "0"]]
-    (path,) = folder.rglob("*.nbc")
+    (path,) = folder.rglob("kernel_*/**/*.nbc")
     good = path.read_bytes()
     path.write_bytes(good[:8192] + bytes(4096) + good[12288:])
     assert [output[:1] for output in start(2)] == [["cpu"]] * 2

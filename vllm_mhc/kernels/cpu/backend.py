@@ -42,6 +42,7 @@ class CpuBackend(Backend):
             raise BackendMissing("this build of torch has no OpenMP runtime")
         self._start = compile_launch().ctypes
         self._kernel = self._compile("float32")
+        repeat.install()
         self._blank = blank_job(self._kernel, problem.streams, problem.hidden, problem.dtype.itemsize, self.spec)
         self._has_checked_packing = False
 
@@ -97,14 +98,16 @@ class CpuBackend(Backend):
     def pack(self, phi: Tensor) -> bool:
         if self.problem.dtype == torch.float32:
             return False
+        if not packs.address_of(phi):
+            refuse_freed()
         if not self._has_checked_packing:
             check.verify_packed(self, lambda phi: packs.keep_packed(phi, self._packer))
             self._has_checked_packing = True
         return packs.keep_packed(phi, self._packer)
 
-    def _packer(self, phi: Tensor) -> tuple[int, int, int, int, packing.Packed] | None:
+    def _packer(self, phi: Tensor) -> packs.Copy | None:
         packed, error = packing.pack(phi.detach(), self.problem.streams, self.problem.dtype)
         if error <= packing.MAX_ERROR:
-            return self._kernel, len(phi), self.problem.hidden, self._compile("packed"), packed
+            return packs.Copy((self._kernel, len(phi), self.problem.hidden), self._compile("packed"), packed)
         logger.warning("A phi stays in fp32, which is slower: in 16 bits a row would be off by %.2g", error)
         return None

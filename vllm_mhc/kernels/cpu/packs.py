@@ -10,7 +10,7 @@ import ctypes
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -36,8 +36,20 @@ _addresses = np.zeros(CAPACITY + 1, "i8")
 add_symbol("vllm_mhc_pack_entries", _entries.ctypes.data)
 add_symbol("vllm_mhc_pack_addresses", _addresses.ctypes.data)
 
-# Makes the copy of a phi: the first three fields of its entry, its kernel and its tensors. None if it is too coarse.
-Packer = Callable[[Tensor], tuple[int, int, int, int, Packed] | None]
+
+class Copy(NamedTuple):
+    problem: tuple[int, int, int]  # the first three fields of its entry
+    kernel: int
+    packed: Packed
+
+    def equals(self, other: "Copy") -> bool:
+        return self.problem == other.problem and all(map(torch.equal, self.packed, other.packed))
+
+    def addresses(self) -> list[int]:
+        return [self.kernel, *(tensor.data_ptr() for tensor in self.packed)]
+
+
+Packer = Callable[[Tensor], Copy | None]  # None if the copy would be too coarse
 
 
 def address_of(tensor: Tensor) -> int:
@@ -53,21 +65,20 @@ def _first_word(phi: Tensor) -> int:
 class _Entry:
     """Holds a place in the table while it lives. Without a packer it only says that its phi is a plain one."""
 
-    def __init__(self, phi: Tensor, packer: Packer | None) -> None:
+    def __init__(self, phi: Tensor, packer: Packer | None, earlier: Copy | None) -> None:
         self.packer, self.shape, self.copy = packer, phi.shape, packer and packer(phi)
+        if self.copy and earlier and self.copy.equals(earlier):  # as after a save. Another thread may be reading it
+            self.copy = earlier
         self._original = packer and torch._lazy_clone(phi.detach())  # so nothing else gets phi's old address either
-        self._index = int(np.argmax(_addresses <= 0))
         self._address, self._first_word = address_of(phi), _first_word(phi)
-        if self._index == CAPACITY:
-            if self.copy:
-                logger.warning("A phi stays in fp32, which is slower: %d others are in use", CAPACITY)
+        index = int(np.argmax(_addresses <= 0))
+        if index < CAPACITY:
+            _entries[index] = (*self.copy.problem, self._first_word, *self.copy.addresses()) if self.copy else 0
+            _addresses[index] = self._address
+            weakref.finalize(self, _addresses.put, index, -1)
+        elif self.copy:
+            logger.warning("A phi stays in fp32, which is slower: %d others are in use", CAPACITY)
             self.copy = None
-            return
-        *problem, kernel, tensors = self.copy or (0, 0, 0, 0, [None] * len(Packed._fields))
-        pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        _entries[self._index] = (*problem, self._first_word, kernel, *pointers)
-        _addresses[self._index] = self._address
-        weakref.finalize(self, _addresses.put, self._index, -1)
 
     def is_current(self, phi: Tensor) -> bool:
         return address_of(phi) == self._address and (not self.copy or _first_word(phi) == self._first_word)
@@ -83,15 +94,20 @@ def _entry(phi: Tensor) -> _Entry | None:
 
 def _enter(phi: Tensor, packer: Packer | None) -> _Entry:
     entries = _known.setdefault(phi.untyped_storage(), {})
-    entries.pop(phi.storage_offset(), None)
-    entry = entries[phi.storage_offset()] = _Entry(phi, packer)
+    earlier = entries.get(phi.storage_offset())
+    entry = entries[phi.storage_offset()] = _Entry(phi, packer, earlier.copy if earlier else None)
     return entry
 
 
-def _owns_its_storage(phi: Tensor) -> bool:
-    """Not if the memory is NumPy's or a file's, which is written behind torch's back, or holds other tensors too."""
+def _is_shared(phi: Tensor) -> bool:
+    """With another process, which torch cannot watch, or with other tensors, which would all be copied on a write."""
     storage = phi.untyped_storage()
-    return storage.resizable() and not storage.is_shared() and storage.nbytes() == phi.nbytes and phi.is_contiguous()
+    return storage.is_shared() or (storage.resizable() and storage.nbytes() != phi.nbytes)
+
+
+def _is_torch_s(phi: Tensor) -> bool:
+    """Memory that came from a file or from NumPy, or was lent to NumPy, cannot be copied on write."""
+    return phi.untyped_storage().resizable() and phi.is_contiguous()
 
 
 def is_packed(phi: Tensor) -> bool:
@@ -101,10 +117,13 @@ def is_packed(phi: Tensor) -> bool:
 
 def keep_packed(phi: Tensor, packer: Packer) -> bool:
     """Whether it has a copy now."""
+    if _is_shared(phi):
+        logger.warning("A phi stays in fp32, which is slower: other tensors or processes share its memory")
+        return False
     with _lock:
         entry = _entry(phi)
         if entry is None or entry.packer != packer or entry.shape != phi.shape or not entry.is_current(phi):
-            if not _owns_its_storage(phi):
+            if not _is_torch_s(phi):
                 with torch.inference_mode(phi.is_inference()):
                     phi.data = phi.detach().clone(memory_format=torch.contiguous_format)
             entry = _enter(phi, packer)
@@ -117,27 +136,30 @@ def settle(phi: Tensor) -> None:
         return
     with _lock:
         entry = _entry(phi)
-        if entry is None or entry.packer is None:
-            if entry is None or not entry.is_current(phi):
-                _enter(phi, None)
-        elif entry.shape == phi.shape and not entry.is_current(phi):
-            if not _owns_its_storage(phi):
-                logger.warning("A packed phi is read in fp32 from now on, as NumPy or another process shares it")
-            _enter(phi, entry.packer if _owns_its_storage(phi) else None)
+        if entry is not None and entry.is_current(phi):
+            return
+        packer = entry and entry.packer
+        if entry and packer and entry.shape != phi.shape:  # a view of its first rows
+            return
+        if packer and (_is_shared(phi) or not _is_torch_s(phi)):
+            logger.warning("A packed phi is read in fp32 from now on, as NumPy or another process shares it")
+            packer = None
+        _enter(phi, packer or None)
 
 
 @inline
 def use_packed(job: Any) -> bool:
     """Point the job at the packed copy of its phi, if there is one. False if its phi may have to be settled."""
     addresses, index = words_at(symbol("vllm_mhc_pack_addresses")), 0
-    while addresses[index] and addresses[index] != job.phi:
+    is_known = addresses[0] == 0  # nothing has ever been packed
+    while addresses[index]:
+        if addresses[index] == job.phi:
+            entry, is_known = record_at(symbol("vllm_mhc_pack_entries") + index * _ENTRY_SIZE, _ENTRY), True
+            if entry.kernel == job.kernel and entry.rows == job.rows and entry.hidden == job.hidden:
+                if entry.first_word != words_at(job.phi)[0]:
+                    return False
+                job.kernel, job.phi = entry.packed_kernel, entry.integers
+                job.column_scales, job.row_scales = entry.column_scales, entry.row_scales
+                return True
         index += 1
-    if not addresses[index]:
-        return index == 0
-    entry = record_at(symbol("vllm_mhc_pack_entries") + index * _ENTRY_SIZE, _ENTRY)
-    if entry.kernel == job.kernel and entry.rows == job.rows and entry.hidden == job.hidden:
-        if entry.first_word != words_at(job.phi)[0]:
-            return False
-        job.kernel, job.phi = entry.packed_kernel, entry.integers
-        job.column_scales, job.row_scales = entry.column_scales, entry.row_scales
-    return True
+    return is_known

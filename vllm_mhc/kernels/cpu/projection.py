@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm_mhc.kernels.cpu.job import TILE_ROWS, TILE_TOKENS
 from vllm_mhc.kernels.cpu.memory import PAIR, advance, is_packed, load, prefetch, store_totals
-from vllm_mhc.kernels.cpu.simd import LANES, fixed, fma, inline, jit, local_vectors, splat
+from vllm_mhc.kernels.cpu.simd import LANES, fixed, fma, inline, jit, local_vectors, pasted, splat
 from vllm_mhc.kernels.cpu.streams import fetch_stream
 
 _TILE = TILE_TOKENS * TILE_ROWS
@@ -112,13 +112,13 @@ def _project(
 
 @inline
 def tile_size(tokens: int) -> int:
-    """How many of so many tokens the next tile takes."""
+    """How many of so many tokens the next tile takes. Eight make two fours, as a tile of two waits for its own sums."""
     if tokens >= TILE_TOKENS and tokens != 8:
         return TILE_TOKENS
     return min(TILE_TOKENS, 4 if tokens >= 4 else 2 if tokens >= 2 else 1)
 
 
-@inline
+@pasted
 def project(
     tokens: int, job: Any, n: Any, x: Any, phi: Any, wide: Any, partials: Any, columns: Any, upcoming: Any
 ) -> None:

@@ -3,14 +3,13 @@
 import ctypes
 import os
 import threading
-from functools import cache
 from typing import Any
 
 import numpy as np
 from llvmlite.binding import add_symbol
 from torch import Tensor
 
-from vllm_mhc.kernels import selection
+from vllm_mhc.kernels import library, selection
 from vllm_mhc.kernels.backend import Arguments, Backend
 from vllm_mhc.kernels.cpu import entry
 from vllm_mhc.kernels.cpu.job import WORDS
@@ -18,18 +17,15 @@ from vllm_mhc.kernels.cpu.launch import TORCH, link
 from vllm_mhc.kernels.operator import LIBRARY, Operator
 from vllm_mhc.kernels.validation import OPTIONAL, PER_TOKEN
 
-_FUNCTIONS = (
-    *(f"aoti_torch_get_{what}" for what in ("device_type", "dim", "dtype", "sizes", "storage_offset")),
-    *(
-        f"aoti_torch_{what}"
-        for what in ("check", "delete_tensor_object", "dtype_uint8", "empty_strided", "is_contiguous")
-    ),
-    *(f"torch_{what}" for what in ("call_dispatcher", "get_const_data_ptr", "string_c_str", "delete_string")),
-    *(f"torch_{what}" for what in ("new_list_reserve_size", "list_push_back", "list_get_item", "delete_list")),
-)
-_NUMBERS = {name: number for number, name in enumerate(("post", "pre", "post_pre", "head"))}
+_FUNCTIONS = """
+    aoti_torch_check aoti_torch_delete_tensor_object aoti_torch_dtype_uint8 aoti_torch_empty_strided
+    aoti_torch_get_device_type aoti_torch_get_dim aoti_torch_get_dtype aoti_torch_get_sizes
+    aoti_torch_get_storage_offset aoti_torch_is_contiguous torch_call_dispatcher torch_delete_list torch_delete_string
+    torch_get_const_data_ptr torch_list_get_item torch_list_push_back torch_new_list_reserve_size torch_string_c_str
+"""
+_OPERATORS = (library.post, library.pre, library.post_pre, library.head)
 
-_operators = np.zeros(len(_NUMBERS), entry.OPERATOR)
+_operators = np.zeros(len(_OPERATORS), entry.OPERATOR)
 _patterns: dict[tuple[Any, ...], np.ndarray] = {}
 _memory: list[np.ndarray] = []  # that the records point to. It grows only with the kinds of call
 _lock = threading.Lock()
@@ -45,9 +41,8 @@ def _text(text: str | None) -> int:
     return 0 if text is None else _address(np.frombuffer(os.fsencode(text) + b"\0", "u1"))
 
 
-@cache
 def _link_entry() -> None:
-    for name in _FUNCTIONS:
+    for name in _FUNCTIONS.split():
         link(name)
     has_deleter = hasattr(TORCH, "torch_delete_stable_ivalue")  # before torch 2.13, extensions used C++'s `delete`
     link("torch_delete_stable_ivalue" if has_deleter else "_ZdlPv", "vllm_mhc_delete_optional")
@@ -58,15 +53,22 @@ def _link_entry() -> None:
 
 
 def _register(operator: Operator, number: int) -> None:
-    _link_entry()
     kernel = ctypes.c_void_p(entry.compile_kernel_of(number).address)
     optional_bits = sum((name in OPTIONAL) << index for index, name in enumerate(operator.names))
-    python_name = _text(operator.define_twin())
-    _operators[number] = (0, python_name, len(operator.names), optional_bits, operator.returns_list)
-    library = ctypes.c_void_p()
-    failed = TORCH.aoti_torch_library_init_impl(LIBRARY.ns.encode(), b"CPU", b"vllm_mhc", 0, ctypes.byref(library))
-    if failed or TORCH.torch_library_impl(library, operator.name.encode(), kernel, ctypes.c_uint64(entry.ABI_VERSION)):
+    _operators[number] = (0, _text(operator.define_twin()), len(operator.names), optional_bits, operator.returns_list)
+    handle = ctypes.c_void_p()
+    failed = TORCH.aoti_torch_library_init_impl(LIBRARY.ns.encode(), b"CPU", b"vllm_mhc", 0, ctypes.byref(handle))
+    if failed or TORCH.torch_library_impl(handle, operator.name.encode(), kernel, ctypes.c_uint64(entry.ABI_VERSION)):
         raise RuntimeError(f"torch refused the CPU kernel of {operator.op}")
+
+
+def install() -> None:
+    """Make entry.py the CPU kernel of every operator, once."""
+    with _lock:
+        if not _operators[-1]["python_name"]:
+            _link_entry()
+            for number, operator in enumerate(_OPERATORS):
+                _register(operator, number)
 
 
 def _form(name: str, tensor: Tensor | None, is_per_token: bool, lead_dims: int) -> tuple[int, ...]:
@@ -82,7 +84,7 @@ def learn(
     backend: Backend, operator: Operator, arguments: Arguments, results: dict[str, Tensor], job: np.ndarray
 ) -> None:
     """From now on, run `job` for any call that differs from this one only in its tokens and its values."""
-    problem, number = backend.problem, _NUMBERS[operator.name]
+    problem, number = backend.problem, _OPERATORS.index(operator)
     epoch, variables = selection.epoch.value, tuple((name, os.environ.get(name)) for name in selection.VARIABLES)
     choice = selection.choose(problem.device, problem.dtype, problem.streams, problem.hidden, problem.spec.key)
     if epoch >= selection.OVERRIDDEN or choice.backend is not backend or os.environ is not _OS[2]:
@@ -92,8 +94,6 @@ def learn(
     forms += [_form(name, tensor, True, lead_dims) for name, tensor in results.items()]
     key = (number, problem.spec.key, variables, lead_dims, *forms)
     with _lock:
-        if not _operators[number]["python_name"]:
-            _register(operator, number)
         if key not in _patterns:
             texts = _address(np.array([_text(text) for pair in variables for text in pair] + [0], "i8"))
             tensors = _address(np.array(forms, entry.TENSOR))

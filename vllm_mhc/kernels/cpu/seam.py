@@ -10,7 +10,7 @@ from vllm_mhc.kernels.cpu.gates import compute_mixes, write_mixes
 from vllm_mhc.kernels.cpu.job import BLOCK, JOB, TILE_ROWS, TILE_TOKENS
 from vllm_mhc.kernels.cpu.memory import PAIR, advance, load, pointer_like, pointer_to, prefetch, store
 from vllm_mhc.kernels.cpu.projection import padded_rows, partials_size, project, tile_size
-from vllm_mhc.kernels.cpu.simd import LANES, fixed, inline, jit, splat
+from vllm_mhc.kernels.cpu.simd import LANES, fixed, inline, jit, pasted, splat
 from vllm_mhc.kernels.cpu.streams import (
     chunk_columns,
     collapse,
@@ -23,7 +23,7 @@ from vllm_mhc.kernels.cpu.streams import (
 from vllm_mhc.kernels.cpu.team import add_up, find_place, share
 
 
-@jit
+@pasted
 def _sweep(job: Any, n: Any, x: Any, phi: Any, tokens: Any, chunks: Any, wide: Any, partials: Any) -> None:
     """Post-mix a block of tokens and project it, a tile and a chunk at a time, while those are still in L1."""
     first, last = tokens
@@ -37,10 +37,10 @@ def _sweep(job: Any, n: Any, x: Any, phi: Any, tokens: Any, chunks: Any, wide: A
         while token < last:
             count = tile_size(last - token)
             sums = advance(partials, ((chunk - chunks[0]) * (last - first) + token - first) * size)
-            for member in range(count):
-                squares = post_and_widen(job, n, x, phi, token + member, start, stop, advance(wide, member * PAIR))
-                store(sums, (member + 1) * size - LANES, splat(0.0))  # the padding, which is summed too
-                sums[member * size + padded_rows(job)] = squares
+            for place in range(count):
+                squares = post_and_widen(job, n, x, phi, token + place, start, stop, advance(wide, place * PAIR))
+                store(sums, (place + 1) * size - LANES, splat(0.0))  # the padding, which is summed too
+                sums[place * size + padded_rows(job)] = squares
             token += count
             if job.rows <= TILE_ROWS and job.tokens <= BLOCK:  # too little work to hide a fetch behind
                 upcoming = (last, last, 0)
@@ -99,7 +99,7 @@ def _fetch_small_weights(job: Any, x: Any, start: int, stop: int) -> None:
         prefetch(pointer_like(x, job.norm_weight), index)
 
 
-@jit
+@pasted
 def _run(job: Any, n: Any, x: Any, phi: Any) -> None:
     index, threads, members = find_place(job)
     member = index % members
@@ -120,7 +120,7 @@ def _run(job: Any, n: Any, x: Any, phi: Any) -> None:
 
 
 @cache
-def compile_kernel(dtype: str, streams: int, phi_dtype: str = "float32") -> Any:
+def compile_kernel(dtype: str, streams: int, phi_dtype: str) -> Any:
     """A C function of a JOB record. `phi_dtype` is "float32" or "packed"."""
     version = SOURCES
 

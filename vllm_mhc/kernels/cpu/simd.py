@@ -33,6 +33,8 @@ FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT, LANES)
 
 jit = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 inline = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
+# For a function with one caller. LLVM optimises a callee again with each caller above it, and this spares a level.
+pasted = njit(error_model="numpy", inline="always")
 
 
 class Vector(types.Type):

@@ -98,7 +98,10 @@ def _add_in_pairs(sums: Any, count: int, size: int) -> None:
 
 @jit
 def add_up(job: Any, team: Any, sums: Any, size: int, exchange_at: int) -> None:
-    """`sums` has `size` floats for each of this member's chunks. Its first part becomes the total of all chunks."""
+    """`sums` has `size` floats for each of this member's chunks. Its first part becomes the total of all chunks.
+
+    `team` is this member's index, the number of members, and the address of the scratch that they share.
+    """
     member, members, shared = team
     _add_in_pairs(sums, job.chunks // members, size)
     if members > 1:

@@ -32,11 +32,12 @@ def _same(ours: list[Tensor], theirs: list[Tensor], rows: int | None = None) -> 
 
 
 def accuracy(backend: Backend) -> Finding:
-    errors = [
-        (excess, result, tokens)
-        for tokens in ACCURACY_TOKENS
-        for result, excess in measure(backend, make_sample(backend.problem, tokens, seed=1)).items()
-    ]
+    errors = []
+    for tokens in ACCURACY_TOKENS:
+        sample = make_sample(backend.problem, tokens, seed=1)
+        errors += [(excess, result, tokens) for result, excess in measure(backend, sample).items()]
+        if backend.pack(sample.weights.phi):
+            errors += [(excess, f"packed {result}", tokens) for result, excess in measure(backend, sample).items()]
     excess, result, tokens = max(errors)
     if excess > 1:
         return Finding("failed", f"{result} at T={tokens} is off by {excess:.3g}x the tolerance")
