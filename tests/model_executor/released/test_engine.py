@@ -7,7 +7,7 @@ from urllib.request import Request, urlopen
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import DeepseekV4Config
 
@@ -17,6 +17,7 @@ from tests.model_executor.released.layers import HIDDEN, LAYERS, NUMBERS, RMS_EP
 from tests.model_executor.released.stand_ins import randomize
 from tests.support.engine import open_llm, serve
 from vllm_mhc.kernels import reference
+from vllm_mhc.kernels.cpu import packs
 from vllm_mhc.kernels.reference import Weights
 from vllm_mhc.model_executor import opt_in
 from vllm_mhc.model_executor.released.families import V4
@@ -68,6 +69,29 @@ def test_enable_runs_the_whole_model_on_our_operators(checkpoint, monkeypatch, o
         (output,) = llm.generate({"prompt_token_ids": PROMPT}, SamplingParams(max_tokens=1, prompt_logprobs=0))
     assert [step[token].logprob for token, step in zip(PROMPT[1:], output.prompt_logprobs[1:], strict=True)] == want
     assert op_calls == {"mhc_pre_sinkhorn": 1, "mhc_post_pre": 2 * LAYERS - 1, "mhc_post": 1, "mhc_head": 1}
+
+
+def test_in_bf16_every_phi_is_packed_and_follows_new_weights(checkpoint, monkeypatch):
+    from vllm import SamplingParams
+
+    def logprobs():
+        (output,) = llm.generate({"prompt_token_ids": PROMPT}, SamplingParams(max_tokens=1, prompt_logprobs=0))
+        (phis,) = llm.apply_model(lambda model: [p for name, p in model.named_parameters() if name.endswith("_fn")])
+        assert [packs.is_packed(phi) for phi in phis] == [True] * (2 * LAYERS + 1)
+        return [step[token].logprob for token, step in zip(PROMPT[1:], output.prompt_logprobs[1:], strict=True)]
+
+    folder, want = checkpoint
+    harness.stand_in(monkeypatch, "vllm.models.deepseek_v4.cpu.model")
+    monkeypatch.setattr(opt_in, "_enabled", False)
+    vllm_mhc.enable()
+    with open_llm(folder, dtype="bfloat16", skip_tokenizer_init=True, enable_prefix_caching=False) as llm:
+        first = logprobs()
+        assert first == pytest.approx(want.expected, abs=0.1)
+        negated = [(name, -t) for name, t in load_file(folder / "model.safetensors").items() if name.endswith("_fn")]
+        llm.apply_model(lambda model: model.load_weights(negated))
+        assert logprobs() != pytest.approx(first, abs=0.1)
+        llm.collective_rpc("reload_weights")
+        assert logprobs() == first
 
 
 @pytest.mark.slow
