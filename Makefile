@@ -3,6 +3,8 @@ UV := .venv/bin/uv
 # Bytecode compiled at install saves most of a minute on vLLM's first start.
 INSTALL := $(UV) pip install --quiet --compile-bytecode
 ASCEND_SETUP := $(wildcard tests/ascend/requirements/*) tests/ascend/build_env.py tests/ascend/source_binding.py
+# They lean on torch's C interface and its storages, and vllm-ascend 0.30 brings the oldest torch that we allow.
+ON_OLDEST_TORCH := tests/kernels/cpu/test_repeat.py tests/kernels/cpu/test_packing.py
 PYTEST_3_2 := PYTHONPATH=.venv-triton-ascend-3.2 .venv-triton-ascend/bin/pytest
 
 .PHONY: demo test venv lint test-slow test-versions test-ascend
@@ -30,6 +32,7 @@ test-versions: .venv-0.36/.built .venv-0.30/.built
 test-ascend: .venv-ascend/.built .venv-ascend-0.30/.built .venv-triton-ascend-3.2/.built
 	.venv-ascend/bin/pytest tests/ascend
 	.venv-ascend-0.30/bin/pytest tests/ascend
+	TORCH_DEVICE_BACKEND_AUTOLOAD=0 .venv-ascend-0.30/bin/pytest -m "not slow" $(ON_OLDEST_TORCH)
 	.venv-triton-ascend/bin/pytest tests/kernels/triton/test_compile_ascend.py
 	$(PYTEST_3_2) tests/kernels/triton/test_compile_ascend.py tests/kernels/triton/test_backport.py
 	TRITON_INTERPRET=1 $(PYTEST_3_2) tests/kernels/triton/interpreted -k "Ascend or test_sinkhorn.py"

@@ -59,9 +59,9 @@ def convert_beside_copy(folder, shards):
 def measure(folder):
     register = ("import vllm.engine.arg_utils, vllm.model_executor.models", "import vllm_mhc; vllm_mhc.register()")
     yield "register", {"s": statistics.median(inside_python(*register) for _ in range(3))}
-    warm_up = ("import torch", "from vllm_mhc import ops; ops.warm_up(4, 4096, torch.bfloat16, 'cpu')")
+    warm_up = ("import torch", "from vllm_mhc import ops; ops.pack(torch.randn(24, 16384), 4, torch.bfloat16)")
     for state in ("cold", "cached"):
-        yield f"warm-up, {state}", {"s": inside_python(*warm_up, NUMBA_CACHE_DIR=str(folder / "numba"))}
+        yield f"warm-up and first pack, {state}", {"s": inside_python(*warm_up, NUMBA_CACHE_DIR=str(folder / "numba"))}
     yield "--help", {"s": statistics.median(run(TOOL, "--help") for _ in range(5))}
     for shards in (2, 20):
         yield f"convert {shards / 4} GiB", convert_beside_copy(folder, shards)

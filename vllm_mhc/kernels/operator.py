@@ -7,6 +7,7 @@ graphs hold these ops, so they are checked on every run too, and never fix a bac
 import threading
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from operator import is_
 from typing import Any
 
 import torch
@@ -108,11 +109,13 @@ class Operator:
             return self._empty(*tensors)
         backend = choose(device, dtype, streams, hidden, spec_key).backend
         dense = [None if t is None else t.contiguous() for t in tensors]
+        if backend.learns and not all(map(is_, dense, tensors)):
+            return self.op(*dense, spec_key)  # which it can take without Python
         if flat_h_res:
             dense = self._with_square_h_res(dense, streams)
         if len(lead) == 1 or backend.takes_bsnd:
             results = self._on_backend(backend, *dense)
-            if backend.learns and all(t is None or t.is_contiguous() for t in tensors):
+            if backend.learns:
                 arguments = dict(zip(self.names, tensors, strict=True))
                 backend.learn(self, arguments, results if self.returns_list else [results])
             return results

@@ -20,7 +20,7 @@ from vllm_mhc.kernels.cpu.team import plan_teams
 
 TORCH = ctypes.CDLL(torch._C.__file__)  # which finds the symbols of the libraries that it links to as well
 
-_MIN_THREAD_WORK = 1 << 16  # multiplications; with fewer, a thread costs more to wake than it saves
+_MIN_THREAD_WORK = 100_000  # multiplications; with fewer, a thread costs more to wake than it saves
 _HUGE_PAGE_BYTES = 4 << 20
 _MADV_HUGEPAGE, _PAGE, _LINE = getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL), mmap.PAGESIZE, 64
 
