@@ -52,8 +52,10 @@ def build_layers(count):
     model.DeepseekV4CPUAttention = model.DeepseekV4MoE = model.RMSNorm = PassOn
     layers = nn.ModuleList(model.DeepseekV4DecoderLayer(CONFIG, f"layers.{index}") for index in range(count))
     torch.manual_seed(0)
-    for weight in layers.parameters():
+    for name, weight in layers.named_parameters():
         weight.normal_(std=weight.shape[-1] ** -0.5)
+        if name.endswith("_base"):  # small post gates, or blocks that pass their input on would overflow the streams
+            weight[FLASH.hc_mult : 2 * FLASH.hc_mult] -= 4
     return layers
 
 
