@@ -32,7 +32,6 @@ def test_each_family_matches_the_oracle_and_saves_what_it_loaded(family, tmp_pat
 
     model.save_pretrained(tmp_path / "saved")
     before, after = (load_file(folder / "model.safetensors") for folder in (tiny.folder, tmp_path / "saved"))
-    before.pop("model.layers.3.eh_proj.weight", None)  # Xing4.0's draft block
     torch.testing.assert_close(after, before, atol=0, rtol=0, check_dtype=False)
     before, after = (json.loads((folder / "config.json").read_text()) for folder in (tiny.folder, tmp_path / "saved"))
     assert before.items() <= after.items()
@@ -154,24 +153,6 @@ def test_a_bad_config_stops_the_load(editable, changes, message):
     edit_config(editable, **changes)
     with pytest.raises(CheckpointError, match=message):
         load(editable)
-
-
-def test_a_peft_adapter_trains_and_reloads(llama, tmp_path):
-    from peft import LoraConfig, get_peft_model
-
-    adapted = get_peft_model(load(llama.folder), LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
-    assert all(grad.any() for name, grad in gradients(adapted).items() if "lora_" in name)
-    adapted.save_pretrained(tmp_path)
-    torch.testing.assert_close(logprobs(load(tmp_path), TOKENS), logprobs(adapted, TOKENS))
-
-
-def test_the_model_calls_its_exit_as_a_module_so_peft_can_train_it(llama):
-    from peft import LoraConfig, get_peft_model
-
-    config = LoraConfig(target_modules=["q_proj"], modules_to_save=["hc_head", "ffn_hc", "input_layernorm"])
-    adapted = get_peft_model(load(llama.folder), config)
-    trained = {name: grad for name, grad in gradients(adapted).items() if "modules_to_save" in name}
-    assert len(trained) == 3 + 3 * 3 + 3 and all(grad.any() for grad in trained.values())
 
 
 def test_the_final_norm_is_only_a_norm(llama):

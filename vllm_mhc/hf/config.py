@@ -8,15 +8,17 @@ import copy
 import re
 from collections.abc import Mapping
 from functools import cache
+from pathlib import Path
 from typing import Any, ClassVar
 
 from huggingface_hub.errors import StrictDataclassError
-from transformers import PreTrainedConfig
+from transformers import CONFIG_NAME, PreTrainedConfig
 
 from vllm_mhc.configs.layout import FORMAT_VERSION, VERSION_KEY, MhcLayout, is_mhc_key
 from vllm_mhc.configs.model_types import PREFIX, XING_ARCHITECTURE, XING_MODEL_TYPE
 from vllm_mhc.errors import CheckpointError
 from vllm_mhc.hf.backbone import Backbone
+from vllm_mhc.hf.remote_code import bring_named_files
 
 # transformers refuses a folder whose config has this key without naming a weights file, and quotes the value.
 # That stops a class such as LlamaForCausalLM from loading the backbone alone, even where we are not installed.
@@ -31,6 +33,7 @@ class MhcConfig:
 
     architectures: list[str] | None
     model_type: str
+    name_or_path: str
     hidden_size: int
     num_hidden_layers: int
 
@@ -73,6 +76,10 @@ class MhcConfig:
     def to_diff_dict(self) -> dict[str, Any]:
         """What goes into config.json."""
         return super().to_diff_dict() | PLAIN_GUARD  # type: ignore[misc]
+
+    def save_pretrained(self, save_directory: str | Path, *args: Any, **kwargs: Any) -> None:
+        super().save_pretrained(save_directory, *args, **kwargs)  # type: ignore[misc]
+        bring_named_files(Path(save_directory, CONFIG_NAME), self.name_or_path)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Configs are pickled on their way to vLLM's workers. Naming the backbone's classes imports their package.

@@ -16,6 +16,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from vllm_mhc.configs.layout import HEAD, SITES, check_mhc_tensor, is_mhc_tensor, missing_tensors, unexpected_tensor
 from vllm_mhc.configs.model_types import PREFIX, XING_ARCHITECTURE, XING_MODEL_TYPE
+from vllm_mhc.hf.adapters import refuse_unsaved_training
 from vllm_mhc.hf.audit import is_left_over
 from vllm_mhc.hf.config import MhcConfig
 from vllm_mhc.hf.layers import connect
@@ -30,28 +31,60 @@ class MhcForCausalLM:
     get_submodule: Any
     modules: Any
     named_parameters: Any
+    state_dict: Any
 
     def __init__(self, config: MhcConfig, *args: Any, **kwargs: Any) -> None:
         layout = config.mhc_layout()
         self.mhc_structure = find_structure(config.backbone, config.plain())
         super().__init__(config, *args, **kwargs)  # type: ignore[call-arg]
-        connect(self.get_submodule(self.mhc_structure.decoder), self.mhc_structure, layout)
+        connect(decoder := self.get_submodule(self.mhc_structure.decoder), self.mhc_structure, layout)
+        decoder.register_forward_pre_hook(self._before_decoding)  # PEFT goes round this model's own hooks
+        self._draft_tensors: dict[str, torch.Tensor] = {}  # which transformers has no module for
+        for module in self._mhc_modules():
+            # As transformers marks its own modules, so that `init_weights` leaves them alone once they have values.
+            vars(module)["_is_hf_initialized"] = not next(module.parameters()).is_meta
+
+    def _before_decoding(self, *_: object) -> None:
+        refuse_unsaved_training(self)  # type: ignore[arg-type]
+
+    def _mhc_modules(self) -> list[MhcModule]:
+        return [module for module in self.modules() if isinstance(module, MhcModule)]
+
+    def initialize_weights(self) -> None:
+        """After `to_empty`, and also at the end of a load, which marks the tensors that it has filled."""
+        for module in self._mhc_modules():
+            if not any(getattr(part, "_is_hf_initialized", False) for part in (module, *module.parameters())):
+                module.reset_parameters()
+            vars(module)["_is_hf_initialized"] = True
+        super().initialize_weights()  # type: ignore[misc]
 
     def mhc_parameters(self) -> dict[str, torch.nn.Parameter]:
         return {name: parameter for name, parameter in self.named_parameters() if is_mhc_tensor(name)}
 
     def reset_mhc_parameters(self) -> None:
         """Give them the values of a fresh conversion."""
-        for module in self.modules():
-            if isinstance(module, MhcModule):
-                module.reset_parameters()
+        for module in self._mhc_modules():
+            module.reset_parameters()
 
-    def save_pretrained(self, save_directory: str | Path, *args: Any, **kwargs: Any) -> None:
-        super().save_pretrained(save_directory, *args, **kwargs)  # type: ignore[misc]
+    def save_pretrained(
+        self,
+        save_directory: str | Path,
+        is_main_process: bool = True,
+        state_dict: dict[str, torch.Tensor] | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        if self._draft_tensors:  # an adapter's save leaves them out, like the rest of the model
+            state_dict = {**(self.state_dict() if state_dict is None else state_dict), **self._draft_tensors}
+        super().save_pretrained(save_directory, is_main_process, state_dict, *args, **kwargs)  # type: ignore[misc]
         # Saving one file over a converted checkpoint deletes its shards but not their index, which vLLM would follow.
         folder = Path(save_directory)
         if (folder / SAFE_WEIGHTS_NAME).exists() and not any(folder.glob("model-*-of-*.safetensors")):
             (folder / SAFE_WEIGHTS_INDEX_NAME).unlink(missing_ok=True)
+
+    def _keep_draft(self, stored: Mapping[str, torch.Tensor], names: set[str]) -> None:
+        """Copies, as the file may be saved over. Saving turns the names of mHC tensors back into Xing4.0's."""
+        self._draft_tensors |= {name.replace("_hc.hc_", "_hc."): stored[name].clone() for name in sorted(names)}
 
     @classmethod
     def _load_pretrained_model(
@@ -63,11 +96,14 @@ class MhcForCausalLM:
         **kwargs: Any,
     ) -> Any:
         """The last step that sees the tensors as they are stored: loading casts even integers to fp32."""
-        headers = (load_state_dict(file, map_location="meta") for file in checkpoint_files or ())
-        for stored in headers if state_dict is None else [state_dict]:
+        for file in checkpoint_files or () if state_dict is None else [None]:
+            stored = state_dict or load_state_dict(file, map_location="meta")
+            drafts = set(filter(model.config.is_draft_tensor, stored))
             for name in filter(is_mhc_tensor, stored):
-                if not model.config.is_draft_tensor(name):
+                if name not in drafts:
                     check_mhc_tensor(name, stored[name])
+            if drafts:
+                model._keep_draft(state_dict or load_state_dict(file), drafts)
         load = super()._load_pretrained_model  # type: ignore[misc]
         return load(model, state_dict, checkpoint_files, *args, **kwargs)
 
