@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM, IA3Config, LoraConfig, PeftModel, get_peft_model
+from peft import AutoPeftModelForCausalLM, LoHaConfig, LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 from tests.support.mhc_models import save_mhc_model
@@ -40,7 +40,7 @@ def assert_same_function(model, other):
 
 
 @pytest.mark.parametrize("adapt", [get_peft_model, by_add_adapter])
-@pytest.mark.parametrize("config", [lora(), lora(modules_to_save=["ffn_hc"]), IA3Config(target_modules=["o_proj"])])
+@pytest.mark.parametrize("config", [lora(), lora(modules_to_save=["ffn_hc"]), LoHaConfig(target_modules=["o_proj"])])
 def test_weights_that_were_unfrozen_by_hand_stop_the_first_step(llama, adapt, config):
     model = adapt(load(llama.folder), config)
     for parameter in model.mhc_parameters().values():

@@ -28,7 +28,8 @@ def stored(folder):
 @pytest.mark.parametrize("max_shard_size", ["200KB", "1GB"])
 def test_the_draft_block_survives_two_saves_over_its_own_folder(xing, max_shard_size):
     draft = DraftOracle(AutoConfig.from_pretrained(xing.plain_folder)).stored_tensors()
-    draft = {name: tensor.clone() for name, tensor in draft.items()} | {"model.layers.3.attn_hc.hc_scale": torch.ones(3)}
+    draft = {name: tensor.clone() for name, tensor in draft.items()}
+    draft["model.layers.3.attn_hc.hc_scale"] = torch.ones(3)
     edit_tensors(xing.folder, draft)
     folder = xing.folder.with_name("saved")
     load(xing.folder, dtype=torch.bfloat16).save_pretrained(folder, max_shard_size=max_shard_size)

@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from tests.kernels.autograd_oracle import gradient_errors, with_gradients
 from vllm_mhc import envs, ops
 from vllm_mhc.configs.spec import MhcSpec
 from vllm_mhc.errors import BackendMissing, BackendRefused
@@ -268,6 +269,19 @@ class Contract:
         for weight, new in zip(sample.weights, other.weights, strict=True):
             weight.data.copy_(new)
         assert max(measure(public, sample).values()) <= 1
+
+    def assert_gradients_match_autograd(self, problem, tokens):
+        if not self.covers(problem):
+            return self.assert_accurate_or_refused(problem, 1)
+        errors = gradient_errors(PublicOps(problem), make_sample(problem, tokens, seed=4))
+        assert max(errors.values()) <= 1, errors
+
+    @pytest.mark.parametrize("variant", ["eps", "identity", "exp_start", "clamp", "untransposed", "delayed"])
+    def test_gradients(self, variant):
+        self.assert_gradients_match_autograd(self.problem(spec=VARIANTS[variant]), self.tokens)
+
+    def test_gradients_change_no_bit_of_the_forward(self, public, sample):
+        assert_same_bits(public.everything(with_gradients(sample)), public.everything(sample))
 
     def test_one_graph_serves_every_batch_size(self, public):
         graphs = []

@@ -1,4 +1,4 @@
-"""A saved config or tokenizer may name Python files in `auto_map`. We never run them, so transformers does not copy them."""
+"""Copies the Python files that `auto_map` names. transformers copies only those that it has run, and we run none."""
 
 import json
 import shutil

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vllm_mhc.configs.spec import MhcSpec
-from vllm_mhc.kernels import reference
+from vllm_mhc.kernels import gradients, reference
 from vllm_mhc.kernels.reference import Weights
 
 Arguments = dict[str, Tensor | None]  # of an operator, by name and in order
@@ -100,6 +100,10 @@ class Backend(ABC):
     ) -> list[Tensor]:
         x_next = self.post(x, h_res, h_out, h_post)
         return [x_next, *self.pre(x_next, w, pre_mix)]
+
+    def backward(self, arguments: Arguments) -> list[Tensor]:
+        """Of any of the four, as `gradients` defines it, in TND or BSND. This one is unfused."""
+        return gradients.backward(arguments, self.spec)
 
 
 class ReferenceBackend(Backend):

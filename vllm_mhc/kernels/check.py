@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from vllm_mhc.errors import BackendWrong
-from vllm_mhc.kernels import reference
-from vllm_mhc.kernels.backend import Backend, Problem
+from vllm_mhc.kernels import gradients, reference
+from vllm_mhc.kernels.backend import Arguments, Backend, Problem
 from vllm_mhc.kernels.graphs import replay_on
 from vllm_mhc.kernels.reference import Weights
 
@@ -183,3 +183,31 @@ def verify_packed(backend: Backend, pack: Callable[[Tensor], object]) -> None:
         pack(sample.weights.phi)
         pack(sample.head_weights.phi)
         _require([(f"at T={tokens}, packed,", measure(backend, sample))])
+
+
+def _backward_cases(problem: Problem, tokens: int) -> dict[str, Arguments]:
+    s, other = make_sample(problem, tokens), make_sample(problem, tokens, seed=1)
+    update = {"x": s.x, "h_res": s.h_res, "h_out": s.h_out, "h_post": s.h_post}
+    of_pre = {"grad_h_in": other.h_out, "grad_h_post": other.h_post, "grad_h_res": other.h_res}
+    pre = {**s.weights._asdict(), "pre_mix": s.pre_mix, **of_pre, "grad_h_pre": other.pre_mix}
+    return {
+        "post": {**update, "grad_x_next": other.x},
+        "pre": {"x": s.x, **pre, "norm_weight": None},
+        "post_pre": {**update, **pre, "x_next": reference.post(*s[:4]), "grad_x_next": other.x},
+        "head": {"x": s.x, **s.head_weights._asdict(), "grad_h_in": other.h_out},
+    }
+
+
+def verify_backward(backend: Backend, backward: Callable[[Arguments], list[Tensor]]) -> None:
+    """The same for a backward of its own. Each gradient is held against its largest value."""
+    for tokens in backend.check_tokens():
+        errors = {}
+        for op, arguments in _backward_cases(backend.problem, tokens).items():
+            exact = {name: _exact(tensor) for name, tensor in arguments.items() if tensor is not None}
+            names = [name for name in gradients.INPUTS if name in exact]
+            wanted = gradients.backward(exact, backend.spec)
+            for name, got, want in zip(names, backward(arguments), wanted, strict=True):
+                allowed = (10 * backend.tolerance + torch.finfo(got.dtype).eps) * want.abs().max().clamp(min=1e-3)
+                excess = ((_exact(got) - want).abs() / allowed).nan_to_num(torch.inf, torch.inf)
+                errors[f"the gradient of {op}'s {name}"] = excess.max().item()
+        _require([(f"at T={tokens}", errors)])

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from vllm_mhc.kernels.backend import empty_pre, empty_row, empty_streams
+from vllm_mhc.kernels.derivatives import differentiate
 from vllm_mhc.kernels.operator import LIBRARY, Operator
 from vllm_mhc.kernels.reference import Weights
 from vllm_mhc.kernels.selection import choose
@@ -27,6 +28,11 @@ post_pre = Operator(
     lambda *tensors: [empty_streams(*tensors), *empty_pre(*tensors)],
 )
 head = Operator("head", "x phi alpha bias", "Tensor", lambda backend, x, *w: backend.head(x, Weights(*w)), empty_row)
+
+differentiate(post, "x_next")
+differentiate(pre, "h_in h_post h_res h_pre")
+differentiate(post_pre, "x_next h_in h_post h_res h_pre", keeps="x_next")
+differentiate(head, "h_in")
 
 
 def _warm_up(like: Tensor, streams: int, hidden: int, spec_key: str, graphs: bool = False) -> str:

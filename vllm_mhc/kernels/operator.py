@@ -6,7 +6,7 @@ graphs hold these ops, so they are checked on every run too, and never fix a bac
 
 import threading
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import is_
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from vllm_mhc.configs.spec import MhcSpec
 from vllm_mhc.kernels import validation
-from vllm_mhc.kernels.backend import Problem, ReferenceBackend
+from vllm_mhc.kernels.backend import Backend, Problem, ReferenceBackend
 from vllm_mhc.kernels.selection import choose
 from vllm_mhc.kernels.validation import Description, Form, describe
 
@@ -38,9 +38,9 @@ def _has_tangent(tensors: list[Tensor]) -> bool:
     return any(unpack_dual(t).tangent is not None for t in tensors)
 
 
-def _wants_derivative(tensors: list[Tensor]) -> bool:
+def _wants_tangent(tensors: list[Tensor]) -> bool:
     if not _has_tangent(tensors):
-        return torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+        return False
     if torch.compiler.is_compiling():  # the finished graph enters forward mode in a way that unpack_dual misses
         raise RuntimeError("the mHC operators have no forward-mode derivative inside torch.compile or torch.export")
     return True
@@ -56,8 +56,9 @@ class Operator:
         self, name: str, arguments: str, returns: str, on_backend: Callable[..., Any], empty: Callable[..., Any]
     ) -> None:
         self.names, self._on_backend, self._empty = tuple(arguments.split()), on_backend, empty
-        self.name, self.returns_list, self._is_head = name, returns == "Tensor[]", name == "head"
-        self._check_once = lru_cache(maxsize=1024)(self._check_described)
+        self.name, self.returns_list, self._is_head = name, returns == "Tensor[]", name.startswith("head")
+        self._remembered_check = lru_cache(maxsize=1024)(self._check_described)
+        self.with_backward: Callable[..., Any] | None = None  # derivatives.py sets it
         schema = ", ".join(f"Tensor{'?' * (argument in validation.OPTIONAL)} {argument}" for argument in self.names)
         self._parameters = f"({schema}, str spec)"
         LIBRARY.define(f"{name}{self._parameters} -> {returns}")
@@ -102,12 +103,19 @@ class Operator:
     def _check_described(self, spec_key: str, *descriptions: Description) -> Form:
         return validation.check(self.names, self._is_head, MhcSpec.from_key(spec_key), descriptions)
 
+    def check_once(self, given: Sequence[Any]) -> Form:
+        return self._remembered_check(given[-1], *describe(given[:-1]))
+
+    @staticmethod
+    def backend(form: Form, spec_key: str) -> Backend:
+        return choose(form.device, form.dtype, form.streams, form.hidden, spec_key).backend
+
     def _run(self, *given: Any) -> Any:
         tensors, spec_key = given[:-1], given[-1]
-        device, dtype, streams, hidden, lead, flat_h_res = self._check_once(spec_key, *describe(tensors))
+        _, _, streams, _, lead, flat_h_res = form = self.check_once(given)
         if 0 in lead:  # which vendor ops refuse
             return self._empty(*tensors)
-        backend = choose(device, dtype, streams, hidden, spec_key).backend
+        backend = self.backend(form, spec_key)
         dense = [None if t is None else t.contiguous() for t in tensors]
         if backend.learns and not all(map(is_, dense, tensors)):
             return self.op(*dense, spec_key)  # which it can take without Python
@@ -144,6 +152,13 @@ class Operator:
 
     def _autograd(self, keyset: Any, *given: Any) -> Any:
         """torch.library.register_autograd would drop forward-mode tangents. Inference mode skips this step."""
-        if _wants_derivative([t for t in given[:-1] if t is not None]):
+        tensors = [t for t in given[:-1] if t is not None]
+        if _wants_tangent(tensors):
             return self._in_plain_torch(*given)
-        return self.op.redispatch(keyset & _BELOW_AUTOGRAD, *given)
+        run = partial(self.op.redispatch, keyset & _BELOW_AUTOGRAD)
+        if not torch.is_grad_enabled() or not any(t.requires_grad for t in tensors):
+            return run(*given)
+        # torch.func's transforms cannot enter a Function from inside the dispatcher.
+        if self.with_backward is None or torch._C._are_functorch_transforms_active():
+            return self._in_plain_torch(*given)
+        return self.with_backward(run, given[:-1], given[-1])

@@ -3,7 +3,7 @@
 Arithmetic is fp32, or fp64 when every argument is fp64. Results in the streams' dtype are rounded once.
 """
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ class Weights(NamedTuple):
     norm_weight: Tensor | None = None
 
 
-def _weighted_sum(weights: Tensor, values: Tensor, axis: int) -> Tensor:
+def weighted_sum(weights: Tensor, values: Tensor, axis: int) -> Tensor:
     """Not a matmul, which some NPUs run in fp16, and which batch invariance there turns into a loop over tokens."""
     (weight, value), *others = zip(weights.unbind(axis), values.to(weights.dtype).unbind(axis), strict=True)
     total = weight * value
@@ -32,10 +32,14 @@ def _inv_rms(x: Tensor, eps: float) -> Tensor:
     return torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
 
 
+def without_autocast(x: Tensor) -> AbstractContextManager[object]:
+    return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
+
+
 def project(x: Tensor, phi: Tensor, spec: MhcSpec) -> tuple[Tensor, Tensor]:
     """The projection before the norm, and the norm's factor."""
     flat = x.flatten(-2).to(phi.dtype)
-    with nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):
+    with without_autocast(x):
         return flat @ phi.T, _inv_rms(flat, spec.norm_eps)
 
 
@@ -66,7 +70,7 @@ def sinkhorn_steps(m: Tensor, w: Weights, n: int, spec: MhcSpec) -> list[tuple[T
 
 
 def collapse(x: Tensor, h_pre: Tensor, norm_weight: Tensor | None, spec: MhcSpec) -> Tensor:
-    h_in = _weighted_sum(h_pre.unsqueeze(-1), x, -2)
+    h_in = weighted_sum(h_pre.unsqueeze(-1), x, -2)
     if norm_weight is not None:
         h_in = h_in * _inv_rms(h_in, spec.h_in_eps) * norm_weight
     return h_in.to(x.dtype)
@@ -90,7 +94,7 @@ def pre(x: Tensor, w: Weights, spec: MhcSpec, pre_mix: Tensor | None = None) -> 
 
 
 def post(x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> Tensor:
-    mixed = _weighted_sum(h_res.unsqueeze(-1), x.unsqueeze(-2), -3)
+    mixed = weighted_sum(h_res.unsqueeze(-1), x.unsqueeze(-2), -3)
     return (mixed + h_post.unsqueeze(-1) * h_out.unsqueeze(-2)).to(x.dtype)
 
 

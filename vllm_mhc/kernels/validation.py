@@ -9,7 +9,7 @@ from torch import Tensor
 from vllm_mhc.configs.spec import MAX_HIDDEN, MAX_STREAMS, MIN_STREAMS, MhcSpec
 
 STREAM_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-OPTIONAL = ("norm_weight", "pre_mix")
+OPTIONAL = ("norm_weight", "pre_mix", "grad_h_pre")
 PER_TOKEN = ("x", "h_res", "h_out", "h_post", "pre_mix")
 _FP32 = torch.float32
 
@@ -84,11 +84,13 @@ def check(names: Sequence[str], is_head: bool, spec: MhcSpec, descriptions: Sequ
         raise ValueError(f"x has shape {tuple(x_shape)}; expected (T, n, D) or (B, S, n, D)")
     *lead, n, hidden = x_shape
     check_sizes(n, hidden, x_dtype)
-    if "pre_mix" in names and spec.delayed_pre != ("pre_mix" in given):
-        raise ValueError("pre_mix must be given when spec.delayed_pre is set, and only then")
+    for name in ("pre_mix", "grad_h_pre"):
+        if name in names and spec.delayed_pre != (name in given):
+            raise ValueError(f"{name} must be given when spec.delayed_pre is set, and only then")
 
     rows, scales = (n, 1) if is_head else (spec.num_logits(n), spec.num_scales)
-    flat_h_res = "h_res" in given and len(given["h_res"][0]) == len(lead) + 1
+    is_backward = names[-1].startswith("grad_")
+    flat_h_res = not is_backward and "h_res" in given and len(given["h_res"][0]) == len(lead) + 1
     has_fp32_gain = "norm_weight" in given and given["norm_weight"][1] == _FP32
     expected = {
         "h_res": ((*lead, n * n) if flat_h_res else (*lead, n, n), _FP32),
@@ -99,9 +101,12 @@ def check(names: Sequence[str], is_head: bool, spec: MhcSpec, descriptions: Sequ
         "alpha": ((scales,), _FP32),
         "bias": ((rows,), _FP32),
         "norm_weight": ((hidden,), _FP32 if has_fp32_gain else x_dtype),
+        "x_next": (x_shape, x_dtype),
+        "h_in": ((*lead, hidden), x_dtype),
+        "h_pre": ((*lead, n), _FP32),
     }
     for name, (shape, dtype, device) in given.items():
-        wanted_shape, wanted_dtype = expected[name]
+        wanted_shape, wanted_dtype = expected[name.removeprefix("grad_")]
         if len(shape) != len(wanted_shape) or shape != wanted_shape:
             wanted = f"{(*lead, n, n)} or {(*lead, n * n)}" if name == "h_res" else f"{wanted_shape}"
             raise ValueError(f"{name} has shape {tuple(shape)}; expected {wanted}")

@@ -12,6 +12,8 @@ from vllm_mhc.errors import BackendMissing, BackendRefused
 from vllm_mhc.kernels import check
 from vllm_mhc.kernels.backend import Arguments, Backend, Problem, empty_pre, empty_row, empty_streams
 from vllm_mhc.kernels.cpu import packing, packs, repeat
+from vllm_mhc.kernels.cpu.backward import compile_backward
+from vllm_mhc.kernels.cpu.backward_call import run_backward
 from vllm_mhc.kernels.cpu.job import BLOCK, blank_job
 from vllm_mhc.kernels.cpu.launch import compile_launch
 from vllm_mhc.kernels.cpu.seam import compile_kernel
@@ -40,14 +42,15 @@ class CpuBackend(Backend):
             raise BackendRefused("float16 needs a processor with F16C")
         if not hasattr(ctypes.CDLL(None), "GOMP_parallel"):
             raise BackendMissing("this build of torch has no OpenMP runtime")
+        self._dtype_name = str(problem.dtype).removeprefix("torch.")
         self._start = compile_launch().ctypes
         self._kernel = self._compile("float32")
         repeat.install()
         self._blank = blank_job(self._kernel, problem.streams, problem.hidden, problem.dtype.itemsize, self.spec)
-        self._has_checked_packing = False
+        self._has_checked_packing = self._has_checked_backward = False
 
     def _compile(self, phi_dtype: str) -> int:
-        return compile_kernel(str(self.problem.dtype).removeprefix("torch."), self.problem.streams, phi_dtype).address
+        return compile_kernel(self._dtype_name, self.problem.streams, phi_dtype).address
 
     @property
     def batch_invariant(self) -> bool:
@@ -63,16 +66,19 @@ class CpuBackend(Backend):
         job["gain_is_fp32"] = gain is not None and gain.dtype is torch.float32
         return job
 
-    def _run(self, operator: str, results: list[Tensor], x: Tensor, **others: Tensor | None) -> list[Tensor]:
-        job = self._job(others)
-        job["tokens"] = x.shape[:-2].numel()
-        for name, tensor in (("x", x), *others.items(), *zip(_RESULTS[operator], results, strict=False)):
+    def _launch(self, job: np.ndarray, tensors: Arguments) -> None:
+        for name, tensor in tensors.items():
             if tensor is not None:
                 job[name] = packs.address_of(tensor) or refuse_freed()
-        if (phi := others.get("phi")) is not None:
+            if tensor is not None and name == "x":
+                job["tokens"] = tensor.shape[:-2].numel()
+        if (phi := tensors.get("phi")) is not None:
             packs.settle(phi)
         if not self._start(job.ctypes.data):
             raise MemoryError("there is no memory left for the mHC kernel's scratch")
+
+    def _run(self, operator: str, results: list[Tensor], x: Tensor, **others: Tensor | None) -> list[Tensor]:
+        self._launch(self._job(others), {"x": x, **others, **dict(zip(_RESULTS[operator], results, strict=False))})
         return results
 
     def post(self, x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> Tensor:
@@ -90,6 +96,17 @@ class CpuBackend(Backend):
 
     def head(self, x: Tensor, w: Weights) -> Tensor:
         return self._run("head", [empty_row(x)], x, **w._asdict())[0]
+
+    def backward(self, arguments: Arguments) -> list[Tensor]:
+        if not self._has_checked_backward:
+            check.verify_backward(self, self._backward)
+            self._has_checked_backward = True
+        return self._backward(arguments)
+
+    def _backward(self, arguments: Arguments) -> list[Tensor]:
+        job = self._job(arguments)
+        job["kernel"] = compile_backward(self._dtype_name, self.problem.streams).address
+        return run_backward(job, arguments, self._launch)
 
     def learn(self, operator: Operator, arguments: Arguments, results: Sequence[Tensor]) -> None:
         named_results = dict(zip(_RESULTS[operator.name], results, strict=False))

@@ -13,7 +13,7 @@ _MAX_MATRIX = MAX_STREAMS * MAX_STREAMS
 
 
 @inline
-def _token_in_each_lane(job: Any, sums: Any, tokens: int, mixes: Any) -> None:
+def token_in_each_lane(job: Any, sums: Any, tokens: int, mixes: Any) -> None:
     """From sums[token, row] to mixes[row, lane], with zeros in the lanes that are left."""
     size, scales = partials_size(job), pointer_to("float32", job.row_scales)
     for row in range(padded_rows(job) + 1):
@@ -24,14 +24,35 @@ def _token_in_each_lane(job: Any, sums: Any, tokens: int, mixes: Any) -> None:
 
 
 @inline
+def inverse_rms(job: Any, n: Any, sums: Any) -> Any:
+    mean_square = load(sums, padded_rows(job) * LANES, None) / splat(n.value * job.hidden)
+    return splat(1.0) / sqrt(mean_square + splat(job.norm_eps))
+
+
+@inline
+def sigmoid(logit: Any) -> Any:
+    return splat(1.0) / (splat(1.0) + exp(splat(0.0) - logit))
+
+
+@inline
+def clamp(job: Any, logit: Any) -> Any:
+    return at_most(at_least(logit, splat(job.clamp_low)), splat(job.clamp_high))
+
+
+@inline
+def line_divisor(n: Any, matrix: Any, first: int, step: int, eps: Any) -> Any:
+    divisor = matrix[first]
+    for k in range(1, n.value):
+        divisor = divisor + matrix[first + k * step]
+    return divisor + eps
+
+
+@inline
 def _normalise(n: Any, matrix: Any, line_stride: int, step: int, eps_below: Any, eps_after: Any, divide: bool) -> None:
     """Each row or column becomes line / (sum + eps_below) + eps_after: with `divide`, not by way of a reciprocal."""
     for line in range(n.value):
         first = line * line_stride
-        divisor = matrix[first]
-        for k in range(1, n.value):
-            divisor = divisor + matrix[first + k * step]
-        divisor = divisor + eps_below
+        divisor = line_divisor(n, matrix, first, step, eps_below)
         if divide:
             for k in range(n.value):
                 matrix[first + k * step] = matrix[first + k * step] / divisor + eps_after
@@ -41,13 +62,21 @@ def _normalise(n: Any, matrix: Any, line_stride: int, step: int, eps_below: Any,
                 matrix[first + k * step] = fma(matrix[first + k * step], factor, eps_after)
 
 
+@inline
+def _write_matrix(n: Any, matrix: Any, target: Any, index: int) -> None:
+    if target is not None:
+        for k in range(n.value * n.value):
+            store(target, (index * n.value * n.value + k) * LANES, matrix[k])
+
+
 @jit
-def _sinkhorn(job: Any, n: Any, mixes: Any) -> None:
+def sinkhorn(job: Any, n: Any, logits: Any, result: Any, history: Any) -> None:
+    """Unless it is None, `history` gets the matrix as it is before each step."""
     matrix = local_vectors(_MAX_MATRIX)
     for i in range(n.value):
         peak = splat(job.clamp_low)
         for k in range(i * n.value, (i + 1) * n.value):
-            matrix[k] = at_most(at_least(load(mixes, k * LANES, None), splat(job.clamp_low)), splat(job.clamp_high))
+            matrix[k] = clamp(job, load(logits, k * LANES, None))
             peak = at_least(peak, matrix[k])
         for k in range(i * n.value, (i + 1) * n.value):
             matrix[k] = exp(matrix[k] - peak)
@@ -55,28 +84,29 @@ def _sinkhorn(job: Any, n: Any, mixes: Any) -> None:
     divide = job.hc_eps < 1e-30  # a column's divisor may then be subnormal, and its reciprocal infinite
     for iteration in range(job.num_iters):
         is_softmax = iteration == 0 and job.softmax_start != 0
+        _write_matrix(n, matrix, history, 2 * iteration)
         _normalise(n, matrix, n.value, 1, zero if is_softmax else eps, eps if is_softmax else zero, False)
+        _write_matrix(n, matrix, history, 2 * iteration + 1)
         _normalise(n, matrix, 1, n.value, eps, zero, divide)
-    for k in range(n.value * n.value):
-        store(mixes, k * LANES, matrix[k])
+    _write_matrix(n, matrix, result, 0)
 
 
 @jit
 def compute_mixes(job: Any, n: Any, sums: Any, tokens: int, rows: int, mixes: Any) -> None:
     """Write mixes[row, lane] for the first `rows` rows of phi: h_pre, then h_post, then h_res."""
     alpha, bias = pointer_to("float32", job.alpha), pointer_to("float32", job.bias)
-    _token_in_each_lane(job, sums, tokens, mixes)
-    mean_square = load(mixes, padded_rows(job) * LANES, None) / splat(n.value * job.hidden)
-    inv_rms = splat(1.0) / sqrt(mean_square + splat(job.norm_eps))
+    token_in_each_lane(job, sums, tokens, mixes)
+    inv_rms = inverse_rms(job, n, mixes)
     for row in range(rows):
         part = min(row // n.value, 2)
         value = fma(load(mixes, row * LANES, None) * inv_rms, splat(alpha[part]), splat(bias[row]))
         if part < 2:
             scale, eps = (splat(job.post_scale), splat(job.post_eps)) if part else (splat(1.0), splat(job.pre_eps))
-            value = scale / (splat(1.0) + exp(splat(0.0) - value)) + eps
+            value = scale * sigmoid(value) + eps
         store(mixes, row * LANES, value)
     if rows > 2 * n.value:
-        _sinkhorn(job, n, advance(mixes, 2 * n.value * LANES))
+        matrix = advance(mixes, 2 * n.value * LANES)
+        sinkhorn(job, n, matrix, matrix, None)
 
 
 @jit

@@ -15,6 +15,12 @@ UNIT = 32  # columns; a chunk is a whole number of these
 # An address of 0 leaves out the step that needs it.
 _ARGUMENTS = ("x", "h_res", "h_out", "h_post", "phi", "alpha", "bias", "norm_weight", "pre_mix")
 _RESULTS = ("x_next", "h_in", "next_h_post", "next_h_res", "h_pre")
+# Only the backward has these. It reads the gradients named `grad_`, and writes those named `of_`.
+_BACKWARD = (
+    *("x_before", "wide_gain", "notes", "extra_size"),
+    *(f"grad_{name}" for name in ("x_next", "h_in", "h_post", "h_res", "h_pre")),
+    *(f"of_{name}" for name in ("x", "h_res", "h_out", "h_post", "phi", "gain", "pre_mix")),
+)
 _CALL = ("tokens", "rows", "gain_is_fp32")
 _PROBLEM = ("kernel", "streams", "hidden", "item_size", "chunks", "num_iters", "softmax_start", "transpose_res")
 _LAUNCH = ("column_scales", "row_scales", "threads", "members", "scratch", "scratch_size")
@@ -26,10 +32,11 @@ _OFFSETS = (
     "wide_at",
     "mixes_at",
     "rows_at",
+    "extra_at",
 )
 _NUMBERS = ("hc_eps", "norm_eps", "pre_eps", "gain_eps", "post_eps", "post_scale", "clamp_low", "clamp_high")
 
-WORDS = _ARGUMENTS + _RESULTS + _CALL + _PROBLEM + _LAUNCH + _OFFSETS
+WORDS = _ARGUMENTS + _RESULTS + _BACKWARD + _CALL + _PROBLEM + _LAUNCH + _OFFSETS
 JOB = np.dtype([(name, "i8") for name in WORDS] + [(name, "f4") for name in _NUMBERS])
 
 

@@ -53,7 +53,8 @@ def _plan_scratch(job: Any) -> None:
     job.wide_at = job.squares_at + _whole_lines(job.chunks * waiting * LANES)
     job.mixes_at = job.wide_at + TILE_TOKENS * CHUNK_FLOATS
     job.rows_at = job.mixes_at + _whole_lines(partials_size(job) * LANES)
-    job.scratch_size = job.rows_at + waiting * padded_hidden(job)
+    job.extra_at = job.rows_at + waiting * padded_hidden(job)
+    job.scratch_size = job.extra_at + _whole_lines(job.extra_size)
 
 
 @jit
@@ -62,9 +63,9 @@ def launch(address: int, is_settled: bool) -> bool:
     job, memory = record_at(address, JOB), 0
     work = job.tokens * job.streams * job.hidden * (job.rows + job.streams)
     plan_teams(job, max(min(work // _MIN_THREAD_WORK, c_ask("torch_get_num_threads", ())), 1))
-    if job.phi:
-        if not packs.use_packed(job) and not is_settled:
-            return False
+    if job.phi and not packs.use_packed(job) and not is_settled:
+        return False
+    if job.phi or job.extra_size:
         _plan_scratch(job)
         memory = c_call("malloc", (4 * job.threads * job.scratch_size + _LINE,))
         if not memory:
@@ -72,8 +73,8 @@ def launch(address: int, is_settled: bool) -> bool:
         job.scratch = (memory + _LINE - 1) & -_LINE
         for first_member in range(0, job.threads, job.members):
             words_at(job.scratch + 4 * first_member * job.scratch_size)[0] = 0  # counts who has arrived
-    _ask_for_huge_pages(job.x_next, job.tokens * job.streams * job.hidden * job.item_size)
-    _ask_for_huge_pages(job.h_in, job.tokens * job.hidden * job.item_size)
+    _ask_for_huge_pages(job.x_next or job.of_x, job.tokens * job.streams * job.hidden * job.item_size)
+    _ask_for_huge_pages(job.h_in or job.of_h_out, job.tokens * job.hidden * job.item_size)
     if job.threads == 1:
         call_address(job.kernel, address)
     else:

@@ -183,6 +183,24 @@ def store(_context: Any, pointer: Any, _index: Any, value: Any) -> Any:
 
 
 @intrinsic
+def store_rounded(_context: Any, pointer: Any, _index: Any, count: Any, value: Any) -> Any:
+    """One vector, to any dtype, in the order in which `load` gives it."""
+
+    def build(builder: Any, start: Any, index: Any, left: Any, values: Any) -> None:
+        shorts = ir.VectorType(_SHORT, LANES)
+        if pointer.dtype == FLOAT16:
+            values = builder.bitcast(builder.fptrunc(values, ir.VectorType(ir.HalfType(), LANES)), shorts)
+        elif pointer.dtype == BFLOAT16 and ROUNDS_BF16:
+            values = call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", shorts, values)
+        elif pointer.dtype == BFLOAT16:
+            rounded = _round_to_upper_half(builder, _plain_nan(builder, values))
+            values = builder.trunc(builder.lshr(rounded, _ints(16)), shorts)
+        _write(builder, start, index, left, values)
+
+    return emit(types.void(pointer, types.int64, count, value), build)
+
+
+@intrinsic
 def load_pair(_context: Any, pointer: Any, _index: Any, count: Any, like: Any) -> Any:
     """PAIR elements as two vectors, in the order that `store_pair` takes for the pointer `like`.
 

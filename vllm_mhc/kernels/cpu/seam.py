@@ -24,7 +24,7 @@ from vllm_mhc.kernels.cpu.team import add_up, find_place, share
 
 
 @pasted
-def _sweep(job: Any, n: Any, x: Any, phi: Any, tokens: Any, chunks: Any, wide: Any, partials: Any) -> None:
+def sweep(job: Any, n: Any, x: Any, phi: Any, tokens: Any, chunks: Any, wide: Any, partials: Any) -> None:
     """Post-mix a block of tokens and project it, a tile and a chunk at a time, while those are still in L1."""
     first, last = tokens
     size = partials_size(job)
@@ -115,7 +115,7 @@ def _run(job: Any, n: Any, x: Any, phi: Any) -> None:
     _fetch_small_weights(job, x, start, stop)
     for block in range(first, last, BLOCK):
         tokens = (block, min(block + BLOCK, last))
-        _sweep(job, n, x, phi, tokens, chunks, advance(own, job.wide_at), advance(own, job.partials_at))
+        sweep(job, n, x, phi, tokens, chunks, advance(own, job.wide_at), advance(own, job.partials_at))
         _finish(job, n, x, tokens, chunks, team, own)
 
 

@@ -147,6 +147,12 @@ def at_most(_context: Any, value: Any, bound: Any) -> Any:
 
 
 @intrinsic
+def is_equal(_context: Any, a: Any, b: Any) -> Any:
+    """1 in the lanes where they are, and 0 in the others."""
+    return emit(vector(a, b), lambda builder, *ab: builder.uitofp(builder.fcmp_ordered("==", *ab), FLOATS))
+
+
+@intrinsic
 def total(_context: Any, value: Any) -> Any:
     """The sum of the lanes, in a fixed order."""
     return emit(types.float32(value), lambda builder, v: builder.extract_element(fold(builder, v, 1), INT(0)))

@@ -76,7 +76,7 @@ def _pause(_context: Any) -> Any:
 
 
 @inline
-def _wait_for_team(counter: int, members: int) -> None:
+def wait_for_team(counter: int, members: int) -> None:
     """OpenMP's own barrier makes a system call, which takes as long as a token's Sinkhorn."""
     everyone, spins = (_arrive(counter) // members + 1) * members, 0
     while _arrivals(counter) < everyone:
@@ -108,7 +108,7 @@ def add_up(job: Any, team: Any, sums: Any, size: int, exchange_at: int) -> None:
         exchange = advance(pointer_to("float32", shared), exchange_at)
         for at in range(0, size, LANES):
             store(exchange, member * size + at, load(sums, at, None))
-        _wait_for_team(shared, members)
+        wait_for_team(shared, members)
         for at in range(0, members * size, LANES):
             store(sums, at, load(exchange, at, None))
         _add_in_pairs(sums, members, size)
