@@ -87,7 +87,7 @@ def main():
     parser.add_argument("--tokens", type=int, nargs="*", default=[256, 1024, 4096])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtypes", nargs="*", default=["bfloat16", "float32"], help="of the whole step")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5, help="a whole step gets three times as many")
     args = parser.parse_args()
     machine = {"device": device_name(CPU), "instructions": torch.backends.cpu.get_cpu_capability()}
     for hidden, tokens in itertools.product(args.hidden, args.tokens):
@@ -95,7 +95,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         convert(args.model, converted := Path(folder, "mhc"), {})
         for dtype in args.dtypes:
-            print(json.dumps(time_step(args.model, converted, dtype, args.rounds) | machine), flush=True)
+            print(json.dumps(time_step(args.model, converted, dtype, 3 * args.rounds) | machine), flush=True)
 
 
 if __name__ == "__main__":

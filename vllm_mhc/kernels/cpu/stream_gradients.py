@@ -8,7 +8,16 @@ from typing import Any
 import numpy as np
 
 from vllm_mhc.configs.spec import MAX_STREAMS
-from vllm_mhc.kernels.cpu.memory import advance, load, pointer_like, pointer_to, store, store_rounded
+from vllm_mhc.kernels.cpu.memory import (
+    advance,
+    load,
+    pointer_like,
+    pointer_to,
+    prefetch,
+    prefetch_to_write,
+    store,
+    store_rounded,
+)
 from vllm_mhc.kernels.cpu.simd import LANES, fma, inline, jit, local_vectors, splat, total
 
 # The gradient of the collapsed sum is NORM * (that of h_in, times the gain) + BACK * (the sum).
@@ -66,25 +75,35 @@ def _pre_columns(job: Any, n: Any, x: Any, token: int, pre: Any, column: int, co
     store(of_gain, column, fma(grad, h_in, load(of_gain, column, None)))
     grad = fma(grad, load(pointer_to("float32", job.wide_gain), column, None), h_in * splat(numbers[BACK]))
     for j in range(n.value):
+        prefetch(x, ((token + 1) * n.value + j) * hidden + column)
         through_mixes = fma(splat(numbers[SQUARE]), values[j], load(through_phi, j * stride + column, count))
         grads[j] = fma(splat(h_pre[j]), grad, through_mixes)
 
 
 @inline
+def _post_row(n: Any, rows: Any, at: int, count: Any, mixes: Any, grads: Any, sums: Any) -> None:
+    """A vector of a row that `mixes` adds to the new streams. `rows` is the input, its gradient, and a token's size."""
+    source, target, next_token = rows
+    prefetch(source, at + next_token)
+    prefetch_to_write(target, at + next_token)
+    values, result = load(source, at, count), splat(0.0)
+    for i in range(n.value):
+        sums[i] = fma(values, grads[i], sums[i])
+        result = fma(splat(mixes[i]), grads[i], result)
+    store_rounded(target, at, count, result)
+
+
+@inline
 def _post_columns(job: Any, n: Any, x: Any, token: int, column: int, count: Any, grads: Any, sums: Any) -> None:
-    """`sums` gathers the gradients of h_res and then of h_post, which is the row that h_out would have in h_res."""
-    for j in range(n.value + 1):
-        if j < n.value:
-            at, source, target = (token * n.value + j) * job.hidden + column, job.x_before, job.of_x
-            mixes = advance(pointer_to("float32", job.h_res), (token * n.value + j) * n.value)
-        else:
-            at, source, target = token * job.hidden + column, job.h_out, job.of_h_out
-            mixes = advance(pointer_to("float32", job.h_post), token * n.value)
-        values, result = load(pointer_like(x, source), at, count), splat(0.0)
-        for i in range(n.value):
-            sums[j * n.value + i] = fma(values, grads[i], sums[j * n.value + i])
-            result = fma(splat(mixes[i]), grads[i], result)
-        store_rounded(pointer_like(x, target), at, count, result)
+    """`sums` gathers the gradients of h_res and then of h_post."""
+    hidden, h_res = job.hidden, advance(pointer_to("float32", job.h_res), token * n.value * n.value)
+    rows = (pointer_like(x, job.x_before), pointer_like(x, job.of_x), n.value * hidden)
+    for j in range(n.value):
+        at = (token * n.value + j) * hidden + column
+        _post_row(n, rows, at, count, advance(h_res, j * n.value), grads, advance(sums, j * n.value))
+    rows = (pointer_like(x, job.h_out), pointer_like(x, job.of_h_out), hidden)
+    h_post = advance(pointer_to("float32", job.h_post), token * n.value)
+    _post_row(n, rows, token * hidden + column, count, h_post, grads, advance(sums, n.value * n.value))
 
 
 @inline
@@ -96,10 +115,12 @@ def _columns(job: Any, n: Any, x: Any, token: int, pre: Any, column: int, count:
         _pre_columns(job, n, x, token, pre, column, count, grads)
     if job.h_res:
         for j in range(n.value):
+            prefetch(pointer_like(x, job.grad_x_next), first + (n.value + j) * job.hidden)
             grads[j] = grads[j] + load(pointer_like(x, job.grad_x_next), first + j * job.hidden, count)
         _post_columns(job, n, x, token, column, count, grads, sums)
     else:
         for j in range(n.value):
+            prefetch_to_write(pointer_like(x, job.of_x), first + (n.value + j) * job.hidden)
             store_rounded(pointer_like(x, job.of_x), first + j * job.hidden, count, grads[j])
 
 
