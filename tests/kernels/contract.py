@@ -270,15 +270,9 @@ class Contract:
             weight.data.copy_(new)
         assert max(measure(public, sample).values()) <= 1
 
-    def assert_gradients_match_autograd(self, problem, tokens):
-        if not self.covers(problem):
-            return self.assert_accurate_or_refused(problem, 1)
-        errors = gradient_errors(PublicOps(problem), make_sample(problem, tokens, seed=4))
+    def test_gradients(self, public, sample):
+        errors = gradient_errors(public, sample)
         assert max(errors.values()) <= 1, errors
-
-    @pytest.mark.parametrize("variant", ["eps", "identity", "exp_start", "clamp", "untransposed", "delayed"])
-    def test_gradients(self, variant):
-        self.assert_gradients_match_autograd(self.problem(spec=VARIANTS[variant]), self.tokens)
 
     def test_gradients_change_no_bit_of_the_forward(self, public, sample):
         assert_same_bits(public.everything(with_gradients(sample)), public.everything(sample))

@@ -102,7 +102,7 @@ def test_a_graph_is_checked_and_differentiable_whenever_it_runs(arguments, route
 
     leaves = [t.requires_grad_() for t in make_arguments()]
     got, want = (torch.autograd.grad(sum(t.sin().sum() for t in f(*leaves)), leaves) for f in (run, exact))
-    torch.testing.assert_close(got, want)
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)  # the fused backward adds in another order
 
 
 def test_the_optional_arguments_cannot_pass_for_each_other(arguments):

@@ -75,6 +75,7 @@ def test_gradients_match_transformers_modules(trained):
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-3)
 
 
+@pytest.mark.usefixtures("reference_backend")
 @pytest.mark.parametrize("streams", range(2, 9))
 @pytest.mark.parametrize("options", [{}, {"mix": "identity"}, {"sinkhorn_start": "exp", "post_scale": 3}], ids=str)
 def test_a_new_model_is_its_plain_twin(streams, options):

@@ -97,7 +97,7 @@ class MhcForCausalLM:
     ) -> Any:
         """The last step that sees the tensors as they are stored: loading casts even integers to fp32."""
         for file in checkpoint_files or () if state_dict is None else [None]:
-            stored = state_dict or load_state_dict(file, map_location="meta")
+            stored = load_state_dict(file, map_location="meta") if state_dict is None else state_dict
             drafts = set(filter(model.config.is_draft_tensor, stored))
             for name in filter(is_mhc_tensor, stored):
                 if name not in drafts:

@@ -77,6 +77,8 @@ import torch
 from vllm_mhc import ops
 from vllm_mhc.kernels.cpu import seam, simd
 assert ops.pack(torch.ones(24, 4400), 4, torch.bfloat16)  # which checks that kernel too
+x = torch.ones(1, 4, 1100, dtype=torch.bfloat16, requires_grad=True)
+ops.mhc_head(x, torch.ones(4, 4400), torch.ones(1), torch.ones(4)).sum().backward()  # and the backward
 print(ops.warm_up(4, 1100, torch.bfloat16, "cpu"), simd.LANES, seam.compile_kernel("bfloat16", 4, "float32").cache_hits)
 """
 

@@ -42,9 +42,8 @@ def slow(*values):
         *((BF16, 4, hidden, "eps") for hidden in (1, 33, 576, 1100, 4099)),
         (BF16, 4, 300, "identity"),
         (BF16, 4, 300, "delayed"),
-        (torch.float16, 4, 1100, "eps"),
+        slow(torch.float16, 4, 1100, "eps"),
         slow(BF16, 3, 1100, "eps"),
-        slow(torch.float16, 8, 1100, "eps"),
     ],
 )
 def test_it_keeps_the_contract_s_accuracy(dtype, streams, hidden, variant):

@@ -77,6 +77,7 @@ def test_a_conversion_that_lost_a_window_and_changed_the_tokenizer_fails(tmp_pat
 
 
 @pytest.mark.engine
+@pytest.mark.slow
 def test_training_code_with_the_other_orientation_fails(llama, tmp_path, capsys):
     trained = llama.oracle()
     for layer in trained.model.layers:

@@ -66,19 +66,18 @@ class CpuBackend(Backend):
         job["gain_is_fp32"] = gain is not None and gain.dtype is torch.float32
         return job
 
-    def _launch(self, job: np.ndarray, tensors: Arguments) -> None:
-        for name, tensor in tensors.items():
+    def _launch(self, job: np.ndarray, x: Tensor, tensors: Arguments) -> None:
+        job["tokens"] = x.shape[:-2].numel()
+        for name, tensor in (tensors | {"x": x}).items():
             if tensor is not None:
                 job[name] = packs.address_of(tensor) or refuse_freed()
-            if tensor is not None and name == "x":
-                job["tokens"] = tensor.shape[:-2].numel()
         if (phi := tensors.get("phi")) is not None:
             packs.settle(phi)
         if not self._start(job.ctypes.data):
             raise MemoryError("there is no memory left for the mHC kernel's scratch")
 
     def _run(self, operator: str, results: list[Tensor], x: Tensor, **others: Tensor | None) -> list[Tensor]:
-        self._launch(self._job(others), {"x": x, **others, **dict(zip(_RESULTS[operator], results, strict=False))})
+        self._launch(self._job(others), x, others | dict(zip(_RESULTS[operator], results, strict=False)))
         return results
 
     def post(self, x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> Tensor:

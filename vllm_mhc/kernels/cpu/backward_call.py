@@ -16,7 +16,7 @@ from vllm_mhc.kernels.gradients import INPUTS, alpha_gradient
 _IN_PARTS = ("alpha", "bias", "norm_weight")
 
 
-def run_backward(job: np.ndarray, arguments: Arguments, start: Callable[[np.ndarray, Arguments], None]) -> list[Tensor]:
+def run_backward(job: np.ndarray, arguments: Arguments, launch: Callable[..., None]) -> list[Tensor]:
     given = {name: tensor for name, tensor in arguments.items() if tensor is not None}
     x, rows, gain = given["x"], int(job["rows"]), given.get("norm_weight")
     tokens, (n, hidden) = x.shape[:-2].numel(), x.shape[-2:]
@@ -28,8 +28,8 @@ def run_backward(job: np.ndarray, arguments: Arguments, start: Callable[[np.ndar
         parts["of_gain"] = wide_gain.new_zeros(-(-tokens // BLOCK), len(wide_gain))
         parts["notes"] = wide_gain.new_zeros(tokens + TILE_SUMS, note_size(n, rows))  # a tile may read past the last
     job["extra_size"] = scratch_areas(n, rows, int(job["num_iters"]))[-1]
-    streams = {"x": given.pop("x_next", x), "x_before": x}
-    start(job, {**given, **streams, **parts, **{f"of_{name}": grad for name, grad in grads.items()}})
+    read_by_pre = given.pop("x_next", x)
+    launch(job, read_by_pre, given | parts | {"x_before": x} | {f"of_{name}": grad for name, grad in grads.items()})
     if rows:
         of_bias, of_alpha = parts["notes"][:, : 2 * rows].sum(0, dtype=torch.float64).chunk(2)
         grads |= {"bias": of_bias.float(), "alpha": alpha_gradient(of_alpha, n).float()}

@@ -10,16 +10,6 @@ from numba.extending import intrinsic
 from vllm_mhc.kernels.cpu.simd import call, emit, on_stack
 
 _WORD = ir.IntType(64)
-WORDS = types.CPointer(types.int64)
-
-
-def _call(builder: Any, name: str, arguments: list[Any]) -> Any:
-    # Through a cast, as Numba may have declared the function in this module with its real types.
-    function = builder.module.globals.get(name)
-    if function is None:
-        return call(builder, name, _WORD, *arguments)
-    signature = ir.FunctionType(_WORD, [_WORD] * len(arguments))
-    return builder.call(builder.bitcast(function, signature.as_pointer()), arguments)
 
 
 @intrinsic(prefer_literal=True)
@@ -27,7 +17,7 @@ def c_call(_context: Any, name: Any, arguments: Any) -> Any:
     """`name(*arguments)`. Only the low half is valid of a result that C declares as `int`."""
 
     def build(builder: Any, _name: Any, values: Any) -> Any:
-        return _call(builder, name.literal_value, cgutils.unpack_tuple(builder, values))
+        return call(builder, name.literal_value, _WORD, *cgutils.unpack_tuple(builder, values))
 
     return emit(types.int64(name, types.UniTuple(types.int64, len(arguments))), build)
 
@@ -39,7 +29,8 @@ def c_ask(_context: Any, name: Any, arguments: Any) -> Any:
     def build(builder: Any, _name: Any, values: Any) -> Any:
         answer = on_stack(builder, _WORD, 1)
         builder.store(_WORD(0), answer)
-        _call(builder, name.literal_value, [*cgutils.unpack_tuple(builder, values), builder.ptrtoint(answer, _WORD)])
+        pointer = builder.ptrtoint(answer, _WORD)
+        call(builder, name.literal_value, _WORD, *cgutils.unpack_tuple(builder, values), pointer)
         return builder.load(answer)
 
     return emit(types.int64(name, types.UniTuple(types.int64, len(arguments))), build)
@@ -81,7 +72,9 @@ def local_words(_context: Any, count: Any) -> Any:
 
 @intrinsic
 def words_at(_context: Any, _address: Any) -> Any:
-    return emit(WORDS(types.int64), lambda builder, address: builder.inttoptr(address, _WORD.as_pointer()))
+    return emit(
+        types.CPointer(types.int64)(types.int64), lambda builder, address: builder.inttoptr(address, _WORD.as_pointer())
+    )
 
 
 @intrinsic

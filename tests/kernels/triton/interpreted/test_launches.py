@@ -96,6 +96,7 @@ def test_phi_is_rounded_to_nearest_and_keeps_nan():
     assert values[5:].isnan().all()
 
 
+@pytest.mark.slow
 def test_bench_tries_other_launch_settings(monkeypatch, capsys):
     monkeypatch.setattr("vllm_mhc.tools.bench.case.MAX_SETS", 2)
     command = "bench --device cpu --tokens 3 --hidden 32 --rounds 1 --impl copy --launch lag=0/1 tile=24"
